@@ -1,0 +1,463 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = ["torch>=2.10", "numpy>=2", "gymnasium>=1.4", "tyro>=1"]
+# ///
+"""Deep Q-learning (DQN).
+
+Regress Q on a bootstrapped target, made stable by sampling old transitions
+and by computing the target with a copy of Q that seldom changes.
+
+    1. Act ε-greedily, with ε annealed.
+    2. Store the transition in the replay buffer.
+    3. Sample a minibatch uniformly.
+    4. y = r + γ(1−term)·max_a′ Q̄(s′, a′).
+    5. Descend the Huber loss of y − Q(s, a).
+    6. Every C steps, Q̄ ← Q.
+
+    python dqn.py
+    python dqn.py --no-double-q --n-step 1
+    python dqn.py --env-id Acrobot-v1 --loss squared
+"""
+
+from __future__ import annotations
+
+import copy
+import csv
+import itertools
+import json
+import math
+import signal
+import sys
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import gymnasium as gym
+import numpy as np
+import torch
+import tyro
+from gymnasium.spaces import Box, Discrete, flatdim
+from torch import Tensor, nn
+
+
+@dataclass
+class Args:
+    """Learn action values by deep Q-learning."""
+
+    loss: Literal["huber", "squared"] = "huber"  # Huber clips the TD error to [-1, 1]
+    double_q: bool = True  # Q picks the next action and its copy values it
+    n_step: int = 5  # rewards in the target before it bootstraps
+    target_network_frequency: int = 256  # C: environment steps between copies of Q
+    end_e: float = 0.05  # epsilon falls from 1 to this
+    exploration_fraction: float = 0.2  # the share of the run over which it falls
+    gamma: float = 0.99  # discount
+    buffer_size: int = 1_000_000  # most transitions to keep
+    batch_size: int = 128  # transitions per gradient step
+    learning_starts: int = 1000  # environment steps before the first gradient step
+    train_frequency: int = 8  # environment steps per gradient step
+    num_envs: int = 8  # copies of the environment
+    learning_rate: float = 2e-3  # Adam's first step size; it decays linearly to 0
+    total_timesteps: int = 60_000  # most environment steps to take
+    hidden: tuple[int, ...] = (64, 64)  # widths of the hidden layers
+    env_id: str = "CartPole-v1"  # a Gymnasium id, or module:Name-v0 for your own
+    env_kwargs: str = "{}"  # keywords for gym.make, as JSON
+    seed: int = 1  # the same seed gives the same run on the CPU
+    eval_episodes: int = 100  # fresh episodes that score the final policy
+    device: Literal["cpu", "cuda"] = "cpu"  # where the networks run
+    run_dir: str | None = None  # where the results go; by default a new folder under runs/
+
+    def __post_init__(self) -> None:
+        check_flags(
+            self,
+            fractions="gamma end_e exploration_fraction",
+            positive="n_step target_network_frequency exploration_fraction buffer_size batch_size"
+            " train_frequency num_envs learning_rate hidden eval_episodes",
+        )
+        steps = self.total_timesteps - self.total_timesteps % self.num_envs
+        if steps - steps % self.train_frequency <= self.learning_starts:
+            raise RunError("--total-timesteps leaves no gradient step after --learning-starts")
+
+
+def mlp(inputs: int, hidden: tuple[int, ...], outputs: int) -> nn.Sequential:
+    """A ReLU network whose outputs start near zero."""
+    sizes = [inputs, *hidden]
+    net = nn.Sequential()
+    for fan_in, fan_out in itertools.pairwise(sizes):
+        net.extend([nn.Linear(fan_in, fan_out), nn.ReLU(inplace=True)])
+    last = nn.Linear(sizes[-1], outputs)
+    nn.init.normal_(last.weight, std=1e-3)
+    nn.init.zeros_(last.bias)
+    return net.append(last)
+
+
+class Normalizer(nn.Module):
+    """Standardises each column by the mean and deviation of all the rows given to `update`."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.count = nn.Buffer(torch.tensor(0))
+        self.mean = nn.Buffer(torch.zeros(size))
+        self.var = nn.Buffer(torch.zeros(size))
+        self.std = nn.Buffer(torch.ones(size))
+
+    def update(self, rows: Tensor) -> None:
+        var, mean = torch.var_mean(rows, dim=0, correction=0)
+        self.count += len(rows)
+        share, shift = len(rows) / self.count, mean - self.mean
+        self.mean += share * shift
+        self.var += share * (var - self.var + (1 - share) * shift**2)
+        self.std.copy_(torch.where(self.var > 1e-12, self.var.sqrt(), 1))  # 1 if constant
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ((x - self.mean) / self.std).clamp(-10, 10)
+
+
+class QNetwork(nn.Module):
+    """Q(s, ·): one output per action. The policy is its argmax."""
+
+    def __init__(self, env: gym.Env, args: Args) -> None:
+        super().__init__()
+        if not isinstance(env.action_space, Discrete):
+            raise RunError(f"DQN needs Discrete actions, not {env.action_space}")
+        self.normalize = Normalizer(flatdim(env.observation_space))
+        self.to_env = ActionMap(env.action_space)
+        self.net = mlp(flatdim(env.observation_space), args.hidden, flatdim(env.action_space))
+        self.end_e = args.end_e
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.net(self.normalize(obs))
+
+    @torch.inference_mode()
+    def choose(self, obs: np.ndarray, epsilon: float) -> np.ndarray:
+        """The best action or, with probability ε, a random one."""
+        q = self(torch.as_tensor(obs, device=self.normalize.mean.device)).cpu()
+        explore = torch.rand(len(q), 1) < epsilon
+        return torch.where(explore, torch.rand_like(q), q).argmax(-1).numpy()
+
+    def actor(self, greedy: bool = True) -> Callable[[np.ndarray], np.ndarray]:
+        """A function from flat float32 observations [N, size] to the environment's actions."""
+        return lambda obs: self.to_env(self.choose(obs, 0 if greedy else self.end_e))
+
+
+class ReplayBuffer:
+    """The latest transitions, in a ring. A copy's next step lies `num_envs` places further on."""
+
+    def __init__(self, args: Args) -> None:
+        capacity = min(args.buffer_size, args.total_timesteps)
+        self.size = max(capacity - capacity % args.num_envs, args.num_envs)
+        self.fields: list[np.ndarray] = []
+        self.count = 0  # transitions ever added
+        self.shown = 0  # how many of them are in the observation statistics
+        self.rng = np.random.default_rng(args.seed)
+
+    def add(self, *step: np.ndarray) -> None:
+        """Store s, a, s′, r, term and trunc, for one step of every copy."""
+        if not self.fields:
+            self.fields = [np.empty((self.size, *x.shape[1:]), x.dtype) for x in step]
+        start = self.count % self.size
+        for field, x in zip(self.fields, step):
+            field[start : start + len(x)] = x
+        self.count += len(step[0])
+
+    def update_statistics(self, normalize: Normalizer) -> None:
+        """Show `normalize` the new observations, a few hundred at a time, which is cheaper."""
+        if self.count - self.shown >= min(256, self.size, self.shown):
+            obs = self.fields[0][np.arange(self.shown, self.count) % self.size]
+            normalize.update(torch.as_tensor(obs, device=normalize.mean.device))
+            self.shown = self.count
+
+    def draw(self, batch_size: int) -> np.ndarray:
+        """Uniform picks among the stored transitions, numbered in the order of their arrival."""
+        return self.rng.integers(max(0, self.count - self.size), self.count, batch_size)
+
+
+def sample_n_steps(buffer: ReplayBuffer, args: Args) -> list[Tensor]:
+    """s, a, Σ_{k<m} γᵏ r_{t+k}, γᵐ(1−term) and s_{t+m}, each [B, ...].
+
+    m is n, or fewer where the episode or the stored data ends.
+    """
+    obs, action, next_obs, reward, term, trunc = buffer.fields
+    k = np.arange(args.n_step)[:, None]
+    number = buffer.draw(args.batch_size) + k * args.num_envs  # [n, B]
+    i = number % buffer.size
+    stop = term[i] | trunc[i] | (number + args.num_envs >= buffer.count)
+    stop[-1] = True
+    m = stop.argmax(0) + 1
+    rewards = np.where(k < m, args.gamma**k * reward[i], 0).sum(0, dtype=np.float32)
+    first, last = i[0], i[m - 1, np.arange(args.batch_size)]
+    discount = (args.gamma**m * ~term[last]).astype(np.float32)  # a time limit still bootstraps
+    batch = obs.take(first, 0), action[first], rewards, discount, next_obs.take(last, 0)
+    return [torch.as_tensor(x, device=args.device) for x in batch]
+
+
+@torch.no_grad()
+def next_value(q: QNetwork, q_bar: QNetwork, next_obs: Tensor, double_q: bool) -> Tensor:
+    """max_a′ Q̄(s′, a′) [B]. Double Q takes a′ from Q, so noise in Q̄ is not what gets picked."""
+    if not double_q:
+        return q_bar(next_obs).amax(1)
+    return q_bar(next_obs).gather(1, q(next_obs).argmax(1, keepdim=True)).squeeze(1)
+
+
+def td_loss(value: Tensor, target: Tensor, kind: str) -> Tensor:
+    """½δ², which Huber continues as a straight line beyond |δ| = 1."""
+    if kind == "huber":
+        return nn.functional.huber_loss(value, target)
+    return nn.functional.mse_loss(value, target) / 2
+
+
+def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
+    """One gradient step, on the optimiser's own parameters only."""
+    optimizer.zero_grad()
+    loss.backward(inputs=optimizer.param_groups[0]["params"])
+    optimizer.step()
+
+
+def train(args: Args) -> Iterator[tuple[QNetwork, dict[str, float]]]:
+    """Yield the Q-network and its metrics every 500 steps, once learning has started."""
+    set_up_torch(args)
+    envs = Envs(args, args.num_envs)
+    q = QNetwork(envs.copies[0], args).to(args.device)
+    q_bar = copy.deepcopy(q)
+    optimizer = torch.optim.Adam(q.parameters(), fused=True)
+    buffer = ReplayBuffer(args)
+    loss = None
+
+    for step in range(args.num_envs, args.total_timesteps + 1, args.num_envs):
+        done = envs.steps / args.total_timesteps
+        set_rate(optimizer, args, done)
+
+        # 1, 2. Act ε-greedily, and store the transition.
+        epsilon = max(args.end_e, 1 - (1 - args.end_e) * done / args.exploration_fraction)
+        obs = envs.restart()
+        action = q.choose(obs, epsilon)
+        buffer.add(obs, action, *envs.step(q.to_env(action)))
+        buffer.update_statistics(q.normalize)
+
+        # The copies took `num_envs` steps at once. Count them singly, so no update is skipped.
+        for t in range(step - args.num_envs + 1, step + 1):
+            if t > args.learning_starts and t % args.train_frequency == 0:
+                # 3. Sample a minibatch.
+                s, a, reward, discount, next_s = sample_n_steps(buffer, args)
+
+                # 4. y = r + γ(1−term)·max Q̄(s′, ·), over n steps.
+                target = reward + discount * next_value(q, q_bar, next_s, args.double_q)
+
+                # 5. Descend the loss of y − Q(s, a).
+                value = q(s).gather(1, a[:, None]).squeeze(1)
+                loss = td_loss(value, target, args.loss)
+                descend(optimizer, loss)
+
+            # 6. Every C steps, Q̄ ← Q.
+            if t % args.target_network_frequency == 0:
+                q_bar.load_state_dict(q.state_dict())
+
+        last = step + args.num_envs > args.total_timesteps
+        if loss is not None and (step % 500 < args.num_envs or last):
+            check_finite(step, loss=loss.item())
+            metrics = {"loss": loss.item(), "mean_q": value.mean().item(), "epsilon": epsilon}
+            yield q, {"step": step, **envs.report(), **metrics}
+
+
+# ---------------------------------- Plumbing: no algorithm below ----------------------------------
+
+
+class RunError(Exception):
+    """A fault that one line explains. The command line prints it without a traceback."""
+
+
+def check_flags(args: Args, positive: str, fractions: str = "") -> None:
+    """No number may be negative, the `positive` flags 0, or the `fractions` above 1."""
+    for name, value in vars(args).items():
+        low = "above" if name in positive.split() else "at least"
+        high, limit = ("at most 1", 1) if name in fractions.split() else ("finite", sys.maxsize)
+        for x in value if isinstance(value, tuple) else [value]:
+            if isinstance(x, int | float) and (not 0 <= x <= limit or x == 0 and low == "above"):
+                raise RunError(f"--{name.replace('_', '-')} must be {low} 0 and {high}, not {x}")
+
+
+def check_finite(step: int, **values: Any) -> None:
+    for name, value in values.items():
+        if not np.isfinite(value).all():
+            cause = "training diverged: " if name in ("loss", "action") else ""
+            raise RunError(f"{cause}the {name} is NaN or infinite at step {step}")
+
+
+def set_up_torch(args: Args) -> None:
+    if args.device == "cuda" and not torch.cuda.is_available():
+        raise RunError("--device cuda: this torch finds no CUDA device")
+    torch.manual_seed(args.seed)
+    torch.set_num_threads(1)  # networks this small lose time to threads
+
+
+def set_rate(optimizer: torch.optim.Optimizer, args: Args, done: float) -> None:
+    """Decay the learning rate linearly, as the share of the run that is `done` goes to 1."""
+    optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - done)
+
+
+def make_env(args: Args) -> gym.Env:
+    """One environment. If it has no time limit, it gets one of 1,000 steps."""
+    try:
+        kwargs = {"disable_env_checker": True, **json.loads(args.env_kwargs)}
+    except (ValueError, TypeError):
+        raise RunError(f"--env-kwargs must be a JSON object, not {args.env_kwargs}") from None
+    try:
+        env = gym.make(args.env_id, **kwargs)
+    except (gym.error.Error, ModuleNotFoundError, TypeError) as error:
+        if isinstance(error, TypeError) and not any(f"ment '{k}'" in str(error) for k in kwargs):
+            raise  # not a bad keyword, but a bug in the environment
+        raise RunError(f"cannot make {args.env_id}: {error}") from None
+    if not env.observation_space.is_np_flattenable:
+        raise RunError(f"observations must have a fixed size, unlike {env.observation_space}")
+    return env if env.spec and env.spec.max_episode_steps else gym.wrappers.TimeLimit(env, 1000)
+
+
+class ActionMap(nn.Module):
+    """Turns the network's action, an index or a vector around [-1, 1], into a legal one."""
+
+    def __init__(self, space: gym.Space) -> None:
+        super().__init__()
+        if isinstance(space, Discrete):
+            low, high = np.array(space.start), np.array(space.start + space.n - 1)
+            self.center, self.radius = low, np.array(1)
+        elif isinstance(space, Box) and space.low.dtype.kind == "f":
+            low, high = space.low, space.high
+            bounded = np.maximum(abs(low), abs(high)) < np.float32(1e30)
+            self.center = (np.where(bounded, high, 1) + np.where(bounded, low, -1)) / 2
+            self.radius = np.where(bounded, high, 1) - self.center
+        else:
+            raise RunError(f"actions must be Discrete or a Box of floats, not {space}")
+        self.bounds = low, high  # for speed; the buffers below put them into policy.pt
+        self.low, self.high = nn.Buffer(torch.tensor(low)), nn.Buffer(torch.tensor(high))
+
+    def forward(self, action: np.ndarray) -> np.ndarray:
+        low, high = self.bounds
+        action = self.center + self.radius * action.reshape(-1, *low.shape)
+        return np.minimum(np.maximum(action, low), high).astype(low.dtype)
+
+
+class Envs:
+    """Copies of the environment, stepped together. A copy that ends waits for `restart`."""
+
+    def __init__(self, args: Args, count: int, stream: int = 0) -> None:
+        self.copies = [gym.wrappers.FlattenObservation(make_env(args)) for _ in range(count)]
+        seeds = np.random.SeedSequence([args.seed, stream]).generate_state(count)
+        self.seeds = dict(enumerate(seeds.tolist()))  # each serves its copy's first reset
+        self.obs = np.zeros((count, flatdim(self.copies[0].observation_space)), np.float32)
+        self.running = [False] * count
+        self.returns = np.zeros(count)  # of each copy's latest episode
+        self.finished: list[float] = []  # returns since the last report
+        self.steps = 0
+
+    def restart(self) -> np.ndarray:
+        """Reset the copies that have ended, and return every copy's observation."""
+        if not all(self.running):
+            for i, env in enumerate(self.copies):
+                if not self.running[i]:
+                    self.obs[i], _ = env.reset(seed=self.seeds.pop(i, None))
+                    self.running[i], self.returns[i] = True, 0
+            check_finite(self.steps, observation=self.obs)
+        return self.obs.copy()
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Step the running copies, and return s′, r, term and trunc. The others get r = 0."""
+        check_finite(self.steps, action=action)
+        self.steps += sum(self.running)
+        reward = np.zeros(len(action), np.float32)
+        term, trunc = np.zeros(len(action), bool), np.zeros(len(action), bool)
+        for i, env in enumerate(self.copies):
+            if self.running[i]:
+                self.obs[i], reward[i], term[i], trunc[i], _ = env.step(action[i])
+                if term[i] or trunc[i]:
+                    self.running[i] = False
+                    self.finished.append(float(self.returns[i] + reward[i]))
+        self.returns += reward
+        check_finite(self.steps, observation=self.obs, reward=reward)
+        return self.obs.copy(), reward, term, trunc
+
+    def report(self) -> dict[str, float]:
+        """The number and the mean return of the episodes that ended since the last report."""
+        returns, self.finished = self.finished, []
+        mean = sum(returns) / len(returns) if returns else math.nan
+        return {"episodes": len(returns), "return": mean}
+
+
+def evaluate(policy: Any, args: Args, greedy: bool = True) -> np.ndarray:
+    """The returns of fresh episodes. Training's environments and random numbers are untouched."""
+    envs, act = Envs(args, args.eval_episodes, stream=1), policy.actor(greedy)
+    obs = envs.restart()
+    with torch.random.fork_rng(devices=[0] if args.device == "cuda" else []):
+        while any(envs.running):
+            obs, *_ = envs.step(act(obs))
+    return envs.returns
+
+
+def save(path: Path, content: dict[str, Any]) -> None:
+    """Write JSON or tensors under another name and then rename, so a file is never half there."""
+    partial = path.with_suffix(".partial")
+    if path.suffix == ".json":
+        partial.write_text(json.dumps(content, indent=2))
+    else:
+        torch.save({name: tensor.cpu() for name, tensor in content.items()}, partial)
+    partial.replace(path)
+
+
+def new_run_folder(script: str, args: Args) -> Path:
+    name = "".join(c if c.isalnum() else "-" for c in args.env_id)
+    folder = Path(args.run_dir or f"runs/{script}_{name}_{args.seed}_{uuid.uuid4().hex[:8]}")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if any(folder.iterdir()):
+            raise FileExistsError("it is not empty")
+        (folder / "metrics.csv").touch(exist_ok=False)  # of two runs at once, one gets here first
+    except OSError as error:
+        raise RunError(f"cannot use the run folder {folder}: {error}") from None
+    return folder
+
+
+def run(script: str, args: Args, reports: Iterator[Any], total: int, judge: Callable) -> None:
+    """Follow `train` to its end, printing and saving, and then `judge` the final policy."""
+    limit = getattr(make_env(args).spec, "max_episode_steps", None)
+    print(f"{script} on {args.env_id}, seed {args.seed}, episodes of at most {limit} steps")
+    torch.optim.Adam([torch.zeros(1)])  # the first optimiser imports a lot: keep it off the clock
+    start, shown, score = time.perf_counter(), -math.inf, ""
+    policy, metrics = first = next(reports)  # bad input fails here, before there is a folder
+    folder = new_run_folder(script, args)
+    save(folder / "config.json", {"script": script, "format": 1, "args": asdict(args)})
+    try:
+        with open(folder / "metrics.csv", "w", newline="", buffering=1) as file:
+            table = csv.DictWriter(file, [*metrics, "seconds"])
+            table.writeheader()
+            for policy, metrics in itertools.chain([first], reports):
+                step, seconds = metrics["step"], time.perf_counter() - start
+                table.writerow({**metrics, "seconds": round(seconds, 3)})
+                key = "return" if "return" in metrics else "loss"
+                score = score if math.isnan(metrics[key]) else f"{key} {metrics[key]:.4g}"
+                if seconds > shown + min(1 + seconds / 10, 30):
+                    shown, left = seconds, seconds * (total - step) / step
+                    save(folder / "policy.pt", policy.state_dict())
+                    pace = f"{step / seconds:,.0f} steps/s  {left:.0f} s left"
+                    print(f"{step / total:4.0%}  {pace}  {score}", flush=True)
+    except KeyboardInterrupt:
+        sys.exit(f"interrupted at step {metrics['step']}; saved to {folder}")
+    finally:
+        if not isinstance(sys.exception(), RunError):  # after a NaN, keep the last good policy
+            save(folder / "policy.pt", policy.state_dict())
+    result = float(judge(policy, args).mean())
+    save(folder / "summary.json", {"eval_return": result, "steps": step, "train_seconds": seconds})
+    print(f"return {result:.5g} over {args.eval_episodes} fresh episodes; saved to {folder}")
+
+
+def main(args: Args) -> None:
+    run("dqn", args, train(args), args.total_timesteps, evaluate)
+
+
+if __name__ == "__main__":
+    sys.path.append("")  # lets module:Name find a module in the current folder
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # `kill` saves as Ctrl-C does
+    try:
+        main(tyro.cli(Args))
+    except (RunError, KeyboardInterrupt) as error:
+        sys.exit(" ".join(str(error).split()) or "interrupted")

@@ -1,0 +1,486 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = ["torch>=2.10", "numpy>=2", "gymnasium>=1.4", "tyro>=1"]
+# ///
+"""REINFORCE, the Monte Carlo policy gradient.
+
+Play whole episodes, then make each action more likely in proportion to
+how much better than usual the rest of its episode went.
+
+    1. Sample N whole trajectories from π.
+    2. G_t = Σ_k γᵏ r_{t+k}, the reward-to-go.
+    3. θ ← θ + α (1/N) Σ_i Σ_t ∇log π(a_t|s_t)·(G_t − b).
+
+    python reinforce.py
+    python reinforce.py --no-reward-to-go --baseline none
+    python reinforce.py --baseline optimal
+"""
+
+from __future__ import annotations
+
+import csv
+import itertools
+import json
+import math
+import signal
+import sys
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import torch
+import tyro
+from gymnasium.spaces import Box, Discrete, flatdim
+from torch import Tensor, nn
+from torch.distributions import Categorical, Distribution, Independent, Normal
+
+
+@dataclass
+class Args:
+    """Train a policy by REINFORCE."""
+
+    reward_to_go: bool = True  # credit an action with later rewards only, not the whole return
+    baseline: Literal["none", "mean", "optimal", "value"] = "value"  # b, subtracted from G
+    critic_updates: int = 5  # gradient steps on V per batch, with --baseline value
+    gamma: float = 0.99  # discount
+    num_envs: int = 8  # N: trajectories in a batch, one from each copy of the environment
+    learning_rate: float = 5e-3  # Adam's first step size; it decays linearly to 0
+    total_timesteps: int = 120_000  # most environment steps to take
+    hidden: tuple[int, ...] = (64, 64)  # widths of the hidden layers
+    env_id: str = "CartPole-v1"  # a Gymnasium id, or module:Name-v0 for your own
+    env_kwargs: str = "{}"  # keywords for gym.make, as JSON
+    seed: int = 1  # the same seed gives the same run on the CPU
+    eval_episodes: int = 100  # fresh episodes that score the final policy
+    device: Literal["cpu", "cuda"] = "cpu"  # where the networks run
+    run_dir: str | None = None  # where the results go; by default a new folder under runs/
+
+    def __post_init__(self) -> None:
+        check_flags(
+            self,
+            fractions="gamma",
+            positive="critic_updates num_envs learning_rate hidden eval_episodes",
+        )
+        if self.baseline in ("mean", "optimal") and self.num_envs < 2:
+            raise RunError(f"--baseline {self.baseline} needs --num-envs of 2 or more")
+
+
+def mlp(inputs: int, hidden: tuple[int, ...], outputs: int) -> nn.Sequential:
+    """A ReLU network whose outputs start near zero."""
+    sizes = [inputs, *hidden]
+    net = nn.Sequential()
+    for fan_in, fan_out in itertools.pairwise(sizes):
+        net.extend([nn.Linear(fan_in, fan_out), nn.ReLU(inplace=True)])
+    last = nn.Linear(sizes[-1], outputs)
+    nn.init.normal_(last.weight, std=1e-3)
+    nn.init.zeros_(last.bias)
+    return net.append(last)
+
+
+class Normalizer(nn.Module):
+    """Standardises each column by the mean and deviation of all the rows given to `update`."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.count = nn.Buffer(torch.tensor(0))
+        self.mean = nn.Buffer(torch.zeros(size))
+        self.var = nn.Buffer(torch.zeros(size))
+        self.std = nn.Buffer(torch.ones(size))
+
+    def update(self, rows: Tensor) -> None:
+        var, mean = torch.var_mean(rows, dim=0, correction=0)
+        self.count += len(rows)
+        share, shift = len(rows) / self.count, mean - self.mean
+        self.mean += share * shift
+        self.var += share * (var - self.var + (1 - share) * shift**2)
+        self.std.copy_(torch.where(self.var > 1e-12, self.var.sqrt(), 1))  # 1 if constant
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ((x - self.mean) / self.std).clamp(-10, 10)
+
+
+class Policy(nn.Module):
+    """π(a|s): categorical over discrete actions, Gaussian over continuous ones."""
+
+    def __init__(self, env: gym.Env, args: Args) -> None:
+        super().__init__()
+        self.normalize = Normalizer(flatdim(env.observation_space))
+        self.to_env = ActionMap(env.action_space)
+        self.net = mlp(flatdim(env.observation_space), args.hidden, flatdim(env.action_space))
+        self.discrete = isinstance(env.action_space, Discrete)
+        if not self.discrete:
+            self.log_std = nn.Parameter(torch.full([flatdim(env.action_space)], -0.5))
+
+    def forward(self, obs: Tensor) -> Distribution:
+        out = self.net(self.normalize(obs))
+        if self.discrete:
+            return Categorical(logits=out, validate_args=False)
+        return Independent(Normal(out, self.log_std.exp(), validate_args=False), 1)
+
+    @torch.inference_mode()
+    def choose(self, obs: np.ndarray, greedy: bool = False) -> np.ndarray:
+        """A sample of π, or its mode. Several times faster than going through `forward`."""
+        out = self.net(self.normalize(torch.as_tensor(obs, device=self.normalize.mean.device)))
+        if not greedy and self.discrete:  # the argmax of logits plus Gumbel noise is a sample
+            out -= torch.empty_like(out).exponential_().log()
+        elif not greedy:
+            out += self.log_std.exp() * torch.randn_like(out)
+        return (out.argmax(-1) if self.discrete else out).cpu().numpy()
+
+    def actor(self, greedy: bool = True) -> Callable[[np.ndarray], np.ndarray]:
+        """A function from flat float32 observations [N, size] to the environment's actions."""
+        return lambda obs: self.to_env(self.choose(obs, greedy))
+
+
+class Critic(nn.Module):
+    """V(s) in reward units. The network's own output is standardised, so any scale suits it."""
+
+    def __init__(self, normalize: Normalizer, hidden: tuple[int, ...]) -> None:
+        super().__init__()
+        self.normalize = normalize
+        self.scale = Normalizer(1)
+        self.net = mlp(len(normalize.mean), hidden, 1)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.scale.mean + self.scale.std * self.net(self.normalize(obs)).squeeze(-1)
+
+    def loss(self, obs: Tensor, target: Tensor) -> Tensor:
+        return nn.functional.mse_loss(self(obs), target) / self.scale.std.item() ** 2
+
+
+class Trajectories(NamedTuple):
+    """N whole episodes, each field [T, N, ...], padded to the longest."""
+
+    obs: Tensor
+    action: Tensor
+    alive: Tensor  # false in the padding
+    reward: Tensor  # 0 in the padding
+
+
+def sample_trajectories(policy: Policy, envs: Envs, budget: float) -> Trajectories | None:
+    """One episode from each copy, or None if finishing them would overrun the step budget."""
+    steps, obs = [], envs.restart()
+    while any(envs.running):
+        if envs.steps + sum(envs.running) > budget:
+            return None
+        action, alive = policy.choose(obs), envs.running.copy()
+        next_obs, reward, _, _ = envs.step(policy.to_env(action))
+        steps.append((obs, action, alive, reward))
+        obs = next_obs
+    device = policy.normalize.mean.device
+    return Trajectories(*(torch.as_tensor(np.array(field), device=device) for field in zip(*steps)))
+
+
+def monte_carlo_returns(reward: Tensor, gamma: float, reward_to_go: bool) -> Tensor:
+    """G_t [T, N]. There is no bootstrap: at a time limit, the rewards beyond it are lost."""
+    returns = reward.cpu().numpy().copy()  # numpy is the faster at many tiny steps
+    for t in reversed(range(len(returns) - 1)):
+        returns[t] += gamma * returns[t + 1]
+    if not reward_to_go:
+        returns[:] = returns[0]
+    return torch.as_tensor(returns, device=reward.device)
+
+
+def sum_of_others(x: Tensor) -> Tensor:
+    """Sum over trajectories [..., N], leaving each one's own out, which would bias its gradient."""
+    return x.sum(-1, keepdim=True) - x
+
+
+def mean_baseline(returns: Tensor) -> Tensor:
+    """b_t [T, N]: the other trajectories' mean G_t."""
+    return sum_of_others(returns) / (returns.shape[1] - 1)
+
+
+def optimal_baseline(policy: Policy, paths: Trajectories, returns: Tensor) -> Tensor:
+    """b* = E[g·h] / E[‖g‖²] [N], with g = Σ_t ∇log π(a_t|s_t) and h = Σ_t ∇log π(a_t|s_t)·G_t."""
+
+    def gradient(of: Tensor) -> Tensor:
+        parts = torch.autograd.grad(of, list(policy.parameters()), retain_graph=True)
+        return nn.utils.parameters_to_vector(parts).double()
+
+    g_dot_h, g_dot_g = [], []
+    for i, alive in enumerate(paths.alive.T):
+        log_prob = policy(paths.obs[alive, i]).log_prob(paths.action[alive, i])
+        g, h = gradient(log_prob.sum()), gradient(log_prob @ returns[alive, i])
+        g_dot_h.append(g @ h)
+        g_dot_g.append(g @ g)
+    ratio = sum_of_others(torch.stack(g_dot_h)) / sum_of_others(torch.stack(g_dot_g))
+    return ratio.nan_to_num(0, 0, 0).float()  # a policy that is certain has g = 0
+
+
+def weights(
+    policy: Policy, critic: Critic, paths: Trajectories, args: Args
+) -> tuple[Tensor, Tensor]:
+    """G_t, and G_t − b for the chosen baseline, at every real step."""
+    returns = monte_carlo_returns(paths.reward, args.gamma, args.reward_to_go)
+    baseline = torch.zeros_like(returns)
+    if args.baseline == "mean":
+        baseline = mean_baseline(returns)
+    elif args.baseline == "optimal":
+        baseline = optimal_baseline(policy, paths, returns)
+    elif args.baseline == "value":
+        baseline[paths.alive] = critic(paths.obs[paths.alive]).detach()
+    return returns[paths.alive], (returns - baseline)[paths.alive]
+
+
+def policy_objective(log_prob: Tensor, weight: Tensor, num_trajectories: int) -> Tensor:
+    """Sum over time, mean over trajectories. Departure: no γᵗ, so it is exact only at γ = 1."""
+    return (log_prob * weight).sum() / num_trajectories
+
+
+def explained_variance(value: Tensor, target: Tensor) -> float:
+    """1 for a critic that predicts its targets, 0 for one that is no better than their mean."""
+    return 1 - ((target - value).var(correction=0) / target.var(correction=0)).item()
+
+
+def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
+    """One gradient step, on the optimiser's own parameters only."""
+    optimizer.zero_grad()
+    loss.backward(inputs=optimizer.param_groups[0]["params"])
+    optimizer.step()
+
+
+def train(args: Args) -> Iterator[tuple[Policy, dict[str, float]]]:
+    """Yield the policy and its metrics after each batch."""
+    set_up_torch(args)
+    envs = Envs(args, args.num_envs)
+    policy = Policy(envs.copies[0], args).to(args.device)
+    critic = Critic(policy.normalize, args.hidden).to(args.device)
+    policy_optimizer = torch.optim.Adam(policy.parameters(), fused=True)
+    critic_optimizer = torch.optim.Adam(critic.parameters(), fused=True)
+    step = 0
+
+    # 1. Sample N whole trajectories from π.
+    while paths := sample_trajectories(policy, envs, budget=args.total_timesteps):
+        for optimizer in (policy_optimizer, critic_optimizer):
+            set_rate(optimizer, args, done=step / args.total_timesteps)
+        step, obs, action = envs.steps, paths.obs[paths.alive], paths.action[paths.alive]
+
+        # 2. Returns, less the baseline.
+        returns, weight = weights(policy, critic, paths, args)
+
+        # 3. Ascend (1/N) Σ_i Σ_t log π(a_t|s_t)·(G_t − b).
+        pi = policy(obs)
+        objective = policy_objective(pi.log_prob(action), weight, args.num_envs)
+        descend(policy_optimizer, -objective)
+        check_finite(step, loss=objective.item())
+        metrics = {"entropy": pi.entropy().mean().item()}
+
+        # V and the statistics see this batch only now: a baseline fitted to it would be biased.
+        policy.normalize.update(obs)
+        if args.baseline == "value":
+            critic.scale.update(returns[:, None])
+            for _ in range(args.critic_updates):
+                descend(critic_optimizer, critic.loss(obs, returns))
+            metrics["value"] = (returns - weight).mean().item()
+            metrics["explained_variance"] = explained_variance(returns - weight, returns)
+        yield policy, {"step": step, **envs.report(), **metrics}
+
+    if step == 0:
+        raise RunError("--total-timesteps is less than one batch of --num-envs whole episodes")
+
+
+# ---------------------------------- Plumbing: no algorithm below ----------------------------------
+
+
+class RunError(Exception):
+    """A fault that one line explains. The command line prints it without a traceback."""
+
+
+def check_flags(args: Args, positive: str, fractions: str = "") -> None:
+    """No number may be negative, the `positive` flags 0, or the `fractions` above 1."""
+    for name, value in vars(args).items():
+        low = "above" if name in positive.split() else "at least"
+        high, limit = ("at most 1", 1) if name in fractions.split() else ("finite", sys.maxsize)
+        for x in value if isinstance(value, tuple) else [value]:
+            if isinstance(x, int | float) and (not 0 <= x <= limit or x == 0 and low == "above"):
+                raise RunError(f"--{name.replace('_', '-')} must be {low} 0 and {high}, not {x}")
+
+
+def check_finite(step: int, **values: Any) -> None:
+    for name, value in values.items():
+        if not np.isfinite(value).all():
+            cause = "training diverged: " if name in ("loss", "action") else ""
+            raise RunError(f"{cause}the {name} is NaN or infinite at step {step}")
+
+
+def set_up_torch(args: Args) -> None:
+    if args.device == "cuda" and not torch.cuda.is_available():
+        raise RunError("--device cuda: this torch finds no CUDA device")
+    torch.manual_seed(args.seed)
+    torch.set_num_threads(1)  # networks this small lose time to threads
+
+
+def set_rate(optimizer: torch.optim.Optimizer, args: Args, done: float) -> None:
+    """Decay the learning rate linearly, as the share of the run that is `done` goes to 1."""
+    optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - done)
+
+
+def make_env(args: Args) -> gym.Env:
+    """One environment. If it has no time limit, it gets one of 1,000 steps."""
+    try:
+        kwargs = {"disable_env_checker": True, **json.loads(args.env_kwargs)}
+    except (ValueError, TypeError):
+        raise RunError(f"--env-kwargs must be a JSON object, not {args.env_kwargs}") from None
+    try:
+        env = gym.make(args.env_id, **kwargs)
+    except (gym.error.Error, ModuleNotFoundError, TypeError) as error:
+        if isinstance(error, TypeError) and not any(f"ment '{k}'" in str(error) for k in kwargs):
+            raise  # not a bad keyword, but a bug in the environment
+        raise RunError(f"cannot make {args.env_id}: {error}") from None
+    if not env.observation_space.is_np_flattenable:
+        raise RunError(f"observations must have a fixed size, unlike {env.observation_space}")
+    return env if env.spec and env.spec.max_episode_steps else gym.wrappers.TimeLimit(env, 1000)
+
+
+class ActionMap(nn.Module):
+    """Turns the network's action, an index or a vector around [-1, 1], into a legal one."""
+
+    def __init__(self, space: gym.Space) -> None:
+        super().__init__()
+        if isinstance(space, Discrete):
+            low, high = np.array(space.start), np.array(space.start + space.n - 1)
+            self.center, self.radius = low, np.array(1)
+        elif isinstance(space, Box) and space.low.dtype.kind == "f":
+            low, high = space.low, space.high
+            bounded = np.maximum(abs(low), abs(high)) < np.float32(1e30)
+            self.center = (np.where(bounded, high, 1) + np.where(bounded, low, -1)) / 2
+            self.radius = np.where(bounded, high, 1) - self.center
+        else:
+            raise RunError(f"actions must be Discrete or a Box of floats, not {space}")
+        self.bounds = low, high  # for speed; the buffers below put them into policy.pt
+        self.low, self.high = nn.Buffer(torch.tensor(low)), nn.Buffer(torch.tensor(high))
+
+    def forward(self, action: np.ndarray) -> np.ndarray:
+        low, high = self.bounds
+        action = self.center + self.radius * action.reshape(-1, *low.shape)
+        return np.minimum(np.maximum(action, low), high).astype(low.dtype)
+
+
+class Envs:
+    """Copies of the environment, stepped together. A copy that ends waits for `restart`."""
+
+    def __init__(self, args: Args, count: int, stream: int = 0) -> None:
+        self.copies = [gym.wrappers.FlattenObservation(make_env(args)) for _ in range(count)]
+        seeds = np.random.SeedSequence([args.seed, stream]).generate_state(count)
+        self.seeds = dict(enumerate(seeds.tolist()))  # each serves its copy's first reset
+        self.obs = np.zeros((count, flatdim(self.copies[0].observation_space)), np.float32)
+        self.running = [False] * count
+        self.returns = np.zeros(count)  # of each copy's latest episode
+        self.finished: list[float] = []  # returns since the last report
+        self.steps = 0
+
+    def restart(self) -> np.ndarray:
+        """Reset the copies that have ended, and return every copy's observation."""
+        if not all(self.running):
+            for i, env in enumerate(self.copies):
+                if not self.running[i]:
+                    self.obs[i], _ = env.reset(seed=self.seeds.pop(i, None))
+                    self.running[i], self.returns[i] = True, 0
+            check_finite(self.steps, observation=self.obs)
+        return self.obs.copy()
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Step the running copies, and return s′, r, term and trunc. The others get r = 0."""
+        check_finite(self.steps, action=action)
+        self.steps += sum(self.running)
+        reward = np.zeros(len(action), np.float32)
+        term, trunc = np.zeros(len(action), bool), np.zeros(len(action), bool)
+        for i, env in enumerate(self.copies):
+            if self.running[i]:
+                self.obs[i], reward[i], term[i], trunc[i], _ = env.step(action[i])
+                if term[i] or trunc[i]:
+                    self.running[i] = False
+                    self.finished.append(float(self.returns[i] + reward[i]))
+        self.returns += reward
+        check_finite(self.steps, observation=self.obs, reward=reward)
+        return self.obs.copy(), reward, term, trunc
+
+    def report(self) -> dict[str, float]:
+        """The number and the mean return of the episodes that ended since the last report."""
+        returns, self.finished = self.finished, []
+        mean = sum(returns) / len(returns) if returns else math.nan
+        return {"episodes": len(returns), "return": mean}
+
+
+def evaluate(policy: Any, args: Args, greedy: bool = True) -> np.ndarray:
+    """The returns of fresh episodes. Training's environments and random numbers are untouched."""
+    envs, act = Envs(args, args.eval_episodes, stream=1), policy.actor(greedy)
+    obs = envs.restart()
+    with torch.random.fork_rng(devices=[0] if args.device == "cuda" else []):
+        while any(envs.running):
+            obs, *_ = envs.step(act(obs))
+    return envs.returns
+
+
+def save(path: Path, content: dict[str, Any]) -> None:
+    """Write JSON or tensors under another name and then rename, so a file is never half there."""
+    partial = path.with_suffix(".partial")
+    if path.suffix == ".json":
+        partial.write_text(json.dumps(content, indent=2))
+    else:
+        torch.save({name: tensor.cpu() for name, tensor in content.items()}, partial)
+    partial.replace(path)
+
+
+def new_run_folder(script: str, args: Args) -> Path:
+    name = "".join(c if c.isalnum() else "-" for c in args.env_id)
+    folder = Path(args.run_dir or f"runs/{script}_{name}_{args.seed}_{uuid.uuid4().hex[:8]}")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if any(folder.iterdir()):
+            raise FileExistsError("it is not empty")
+        (folder / "metrics.csv").touch(exist_ok=False)  # of two runs at once, one gets here first
+    except OSError as error:
+        raise RunError(f"cannot use the run folder {folder}: {error}") from None
+    return folder
+
+
+def run(script: str, args: Args, reports: Iterator[Any], total: int, judge: Callable) -> None:
+    """Follow `train` to its end, printing and saving, and then `judge` the final policy."""
+    limit = getattr(make_env(args).spec, "max_episode_steps", None)
+    print(f"{script} on {args.env_id}, seed {args.seed}, episodes of at most {limit} steps")
+    torch.optim.Adam([torch.zeros(1)])  # the first optimiser imports a lot: keep it off the clock
+    start, shown, score = time.perf_counter(), -math.inf, ""
+    policy, metrics = first = next(reports)  # bad input fails here, before there is a folder
+    folder = new_run_folder(script, args)
+    save(folder / "config.json", {"script": script, "format": 1, "args": asdict(args)})
+    try:
+        with open(folder / "metrics.csv", "w", newline="", buffering=1) as file:
+            table = csv.DictWriter(file, [*metrics, "seconds"])
+            table.writeheader()
+            for policy, metrics in itertools.chain([first], reports):
+                step, seconds = metrics["step"], time.perf_counter() - start
+                table.writerow({**metrics, "seconds": round(seconds, 3)})
+                key = "return" if "return" in metrics else "loss"
+                score = score if math.isnan(metrics[key]) else f"{key} {metrics[key]:.4g}"
+                if seconds > shown + min(1 + seconds / 10, 30):
+                    shown, left = seconds, seconds * (total - step) / step
+                    save(folder / "policy.pt", policy.state_dict())
+                    pace = f"{step / seconds:,.0f} steps/s  {left:.0f} s left"
+                    print(f"{step / total:4.0%}  {pace}  {score}", flush=True)
+    except KeyboardInterrupt:
+        sys.exit(f"interrupted at step {metrics['step']}; saved to {folder}")
+    finally:
+        if not isinstance(sys.exception(), RunError):  # after a NaN, keep the last good policy
+            save(folder / "policy.pt", policy.state_dict())
+    result = float(judge(policy, args).mean())
+    save(folder / "summary.json", {"eval_return": result, "steps": step, "train_seconds": seconds})
+    print(f"return {result:.5g} over {args.eval_episodes} fresh episodes; saved to {folder}")
+
+
+def main(args: Args) -> None:
+    run("reinforce", args, train(args), args.total_timesteps, evaluate)
+
+
+if __name__ == "__main__":
+    sys.path.append("")  # lets module:Name find a module in the current folder
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # `kill` saves as Ctrl-C does
+    try:
+        main(tyro.cli(Args))
+    except (RunError, KeyboardInterrupt) as error:
+        sys.exit(" ".join(str(error).split()) or "interrupted")
