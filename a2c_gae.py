@@ -25,6 +25,7 @@ import csv
 import itertools
 import json
 import math
+import re
 import signal
 import sys
 import time
@@ -48,16 +49,16 @@ class Args:
     """Train a policy by batch actor-critic."""
 
     advantage: Literal["gae", "nstep"] = "gae"  # how the advantage is estimated
-    gae_lambda: float = 0.95  # 0 trusts the critic, 1 trusts the sampled rewards
+    gae_lambda: float = 0.97  # 0 trusts the critic, 1 trusts the sampled rewards
     n_step: int = 8  # rewards before the critic takes over, with --advantage nstep
     norm_adv: bool = True  # centre and scale each batch's advantages
-    critic_updates: int = 2  # gradient steps on V per batch
+    critic_updates: int = 4  # gradient steps on V per batch
     ent_coef: float = 0.0  # weight of the entropy bonus
     gamma: float = 0.99  # discount
     num_envs: int = 16  # copies of the environment
-    num_steps: int = 16  # steps per copy in a batch
+    num_steps: int = 32  # steps per copy in a batch
     learning_rate: float = 3e-3  # Adam's first step size; it decays linearly to 0
-    total_timesteps: int = 80_000  # most environment steps to take
+    total_timesteps: int = 100_000  # most environment steps to take
     hidden: tuple[int, ...] = (64, 64)  # widths of the hidden layers
     env_id: str = "CartPole-v1"  # a Gymnasium id, or module:Name-v0 for your own
     env_kwargs: str = "{}"  # keywords for gym.make, as JSON
@@ -76,12 +77,15 @@ class Args:
             raise RunError("--total-timesteps is less than one batch, --num-envs x --num-steps")
 
 
-def mlp(inputs: int, hidden: tuple[int, ...], outputs: int) -> nn.Sequential:
+def mlp(
+    inputs: int, hidden: tuple[int, ...], outputs: int, layer_norm: bool = False
+) -> nn.Sequential:
     """A ReLU network whose outputs start near zero."""
     sizes = [inputs, *hidden]
     net = nn.Sequential()
     for fan_in, fan_out in itertools.pairwise(sizes):
-        net.extend([nn.Linear(fan_in, fan_out), nn.ReLU(inplace=True)])
+        norm = [nn.LayerNorm(fan_out)] if layer_norm else []
+        net.extend([nn.Linear(fan_in, fan_out), *norm, nn.ReLU(inplace=True)])
     last = nn.Linear(sizes[-1], outputs)
     nn.init.normal_(last.weight, std=1e-3)
     nn.init.zeros_(last.bias)
@@ -231,7 +235,7 @@ def train(args: Args) -> Iterator[tuple[Policy, dict[str, float]]]:
 
     for step in range(batch_size, args.total_timesteps + 1, batch_size):
         for optimizer in (policy_optimizer, critic_optimizer):
-            set_rate(optimizer, args, done=(step - batch_size) / args.total_timesteps)
+            anneal(optimizer, args.learning_rate, done=(step - batch_size) / args.total_timesteps)
 
         # 1. Sample a batch with π.
         batch = collect(policy, envs, args.num_steps)
@@ -301,9 +305,9 @@ def set_up_torch(args: Args) -> None:
     torch.set_num_threads(1)  # networks this small lose time to threads
 
 
-def set_rate(optimizer: torch.optim.Optimizer, args: Args, done: float) -> None:
+def anneal(optimizer: torch.optim.Optimizer, rate: float, done: float) -> None:
     """Decay the learning rate linearly, as the share of the run that is `done` goes to 1."""
-    optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - done)
+    optimizer.param_groups[0]["lr"] = rate * (1 - done)
 
 
 def make_env(args: Args) -> gym.Env:
@@ -314,9 +318,10 @@ def make_env(args: Args) -> gym.Env:
         raise RunError(f"--env-kwargs must be a JSON object, not {args.env_kwargs}") from None
     try:
         env = gym.make(args.env_id, **kwargs)
-    except (gym.error.Error, ModuleNotFoundError, TypeError) as error:
-        if isinstance(error, TypeError) and not any(f"ment '{k}'" in str(error) for k in kwargs):
-            raise  # not a bad keyword, but a bug in the environment
+    except Exception as error:
+        bad_id = isinstance(error, gym.error.Error | ModuleNotFoundError)
+        if not (bad_id or re.search("keyword argument|`max_episode_steps`", str(error))):
+            raise  # a bug in the environment keeps its traceback
         raise RunError(f"cannot make {args.env_id}: {error}") from None
     if not env.observation_space.is_np_flattenable:
         raise RunError(f"observations must have a fixed size, unlike {env.observation_space}")

@@ -24,6 +24,7 @@ import importlib
 import itertools
 import json
 import math
+import re
 import signal
 import sys
 import time
@@ -73,12 +74,15 @@ class Args:
         )
 
 
-def mlp(inputs: int, hidden: tuple[int, ...], outputs: int) -> nn.Sequential:
+def mlp(
+    inputs: int, hidden: tuple[int, ...], outputs: int, layer_norm: bool = False
+) -> nn.Sequential:
     """A ReLU network whose outputs start near zero."""
     sizes = [inputs, *hidden]
     net = nn.Sequential()
     for fan_in, fan_out in itertools.pairwise(sizes):
-        net.extend([nn.Linear(fan_in, fan_out), nn.ReLU(inplace=True)])
+        norm = [nn.LayerNorm(fan_out)] if layer_norm else []
+        net.extend([nn.Linear(fan_in, fan_out), *norm, nn.ReLU(inplace=True)])
     last = nn.Linear(sizes[-1], outputs)
     nn.init.normal_(last.weight, std=1e-3)
     nn.init.zeros_(last.bias)
@@ -192,7 +196,7 @@ def train(args: Args, demos: Demos, expert: Callable) -> Iterator[tuple[Policy, 
         # 1. Train π on D. Departure: it goes on from the last round's weights.
         policy.normalize.update(new_obs)
         for update in range(step - args.updates_per_round, step):
-            set_rate(optimizer, args, done=update / total)
+            anneal(optimizer, args.learning_rate, done=update / total)
             i = torch.randint(len(obs), [args.batch_size], device=args.device)
             loss = cloning_loss(policy, obs.index_select(0, i), action.index_select(0, i))
             descend(optimizer, loss)
@@ -243,9 +247,9 @@ def set_up_torch(args: Args) -> None:
     torch.set_num_threads(1)  # networks this small lose time to threads
 
 
-def set_rate(optimizer: torch.optim.Optimizer, args: Args, done: float) -> None:
+def anneal(optimizer: torch.optim.Optimizer, rate: float, done: float) -> None:
     """Decay the learning rate linearly, as the share of the run that is `done` goes to 1."""
-    optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - done)
+    optimizer.param_groups[0]["lr"] = rate * (1 - done)
 
 
 def make_env(args: Args) -> gym.Env:
@@ -256,9 +260,10 @@ def make_env(args: Args) -> gym.Env:
         raise RunError(f"--env-kwargs must be a JSON object, not {args.env_kwargs}") from None
     try:
         env = gym.make(args.env_id, **kwargs)
-    except (gym.error.Error, ModuleNotFoundError, TypeError) as error:
-        if isinstance(error, TypeError) and not any(f"ment '{k}'" in str(error) for k in kwargs):
-            raise  # not a bad keyword, but a bug in the environment
+    except Exception as error:
+        bad_id = isinstance(error, gym.error.Error | ModuleNotFoundError)
+        if not (bad_id or re.search("keyword argument|`max_episode_steps`", str(error))):
+            raise  # a bug in the environment keeps its traceback
         raise RunError(f"cannot make {args.env_id}: {error}") from None
     if not env.observation_space.is_np_flattenable:
         raise RunError(f"observations must have a fixed size, unlike {env.observation_space}")
@@ -373,11 +378,13 @@ def load_demos(path: str, env: gym.Env) -> Demos:
     try:
         with np.load(path, allow_pickle=False) as file:
             obs, action = np.asarray(file["observations"], np.float32, order="C"), file["actions"]
-            flags = [file[k].reshape(len(obs)) for k in ("terminals", "timeouts") if k in file]
+            flags = [file[key].ravel() for key in ("terminals", "timeouts") if key in file]
         obs = obs.reshape(len(obs), obs[0].size)
     except Exception as error:  # numpy has many ways to reject a file
         reason = "it is empty" if isinstance(error, IndexError) else error
-        raise RunError(f"cannot read demonstrations from {path}: {reason}") from None
+        raise RunError(f"cannot read observations and actions from {path}: {reason}") from None
+    if any(len(flag) != len(obs) or (flag != flag.astype(bool)).any() for flag in flags):
+        raise RunError(f"{path}: terminals and timeouts must each be {len(obs)} zeros and ones")
     space = env.observation_space
     if obs.shape[1] != flatdim(space) and isinstance(space, Discrete):  # indices, not one-hot rows
         one_hot = obs[:, :1] == np.arange(space.start, space.start + space.n)
@@ -394,8 +401,8 @@ def load_run(folder: Path, env: gym.Env) -> Callable[[np.ndarray], np.ndarray]:
     to_env, normalize = ActionMap(env.action_space), Normalizer(flatdim(env.observation_space))
     try:
         saved = torch.load(folder / "policy.pt", weights_only=True)
-        *hidden, outputs = (len(w) for key, w in saved.items() if key.endswith("bias"))
-        net = mlp(len(normalize.mean), tuple(hidden), outputs)
+        *hidden, outputs = (len(w) for k, w in saved.items() if "weight" in k and w.dim() == 2)
+        net = mlp(len(normalize.mean), tuple(hidden), outputs, layer_norm="net.1.weight" in saved)
         policy = nn.ModuleDict({"normalize": normalize, "net": net})
         policy.load_state_dict({key: saved[key] for key in policy.state_dict()})
         assert saved["to_env.low"].equal(to_env.low) and saved["to_env.high"].equal(to_env.high)

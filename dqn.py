@@ -11,12 +11,12 @@ and by computing the target with a copy of Q that seldom changes.
     2. Store the transition in the replay buffer.
     3. Sample a minibatch uniformly.
     4. y = r + γ(1−term)·max_a′ Q̄(s′, a′).
-    5. Descend the Huber loss of y − Q(s, a).
+    5. Descend the Huber (or squared) loss of y − Q(s, a).
     6. Every C steps, Q̄ ← Q.
 
     python dqn.py
     python dqn.py --no-double-q --n-step 1
-    python dqn.py --env-id Acrobot-v1 --loss squared
+    python dqn.py --env-id Acrobot-v1 --loss huber
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ import csv
 import itertools
 import json
 import math
+import re
 import signal
 import sys
 import time
@@ -47,7 +48,7 @@ from torch import Tensor, nn
 class Args:
     """Learn action values by deep Q-learning."""
 
-    loss: Literal["huber", "squared"] = "huber"  # Huber clips the TD error to [-1, 1]
+    loss: Literal["huber", "squared"] = "squared"  # Huber clips the TD error to [-1, 1]
     double_q: bool = True  # Q picks the next action and its copy values it
     n_step: int = 5  # rewards in the target before it bootstraps
     target_network_frequency: int = 256  # C: environment steps between copies of Q
@@ -62,6 +63,7 @@ class Args:
     learning_rate: float = 2e-3  # Adam's first step size; it decays linearly to 0
     total_timesteps: int = 60_000  # most environment steps to take
     hidden: tuple[int, ...] = (64, 64)  # widths of the hidden layers
+    layer_norm: bool = True  # normalise each hidden layer, which steadies bootstrapping
     env_id: str = "CartPole-v1"  # a Gymnasium id, or module:Name-v0 for your own
     env_kwargs: str = "{}"  # keywords for gym.make, as JSON
     seed: int = 1  # the same seed gives the same run on the CPU
@@ -81,12 +83,15 @@ class Args:
             raise RunError("--total-timesteps leaves no gradient step after --learning-starts")
 
 
-def mlp(inputs: int, hidden: tuple[int, ...], outputs: int) -> nn.Sequential:
+def mlp(
+    inputs: int, hidden: tuple[int, ...], outputs: int, layer_norm: bool = False
+) -> nn.Sequential:
     """A ReLU network whose outputs start near zero."""
     sizes = [inputs, *hidden]
     net = nn.Sequential()
     for fan_in, fan_out in itertools.pairwise(sizes):
-        net.extend([nn.Linear(fan_in, fan_out), nn.ReLU(inplace=True)])
+        norm = [nn.LayerNorm(fan_out)] if layer_norm else []
+        net.extend([nn.Linear(fan_in, fan_out), *norm, nn.ReLU(inplace=True)])
     last = nn.Linear(sizes[-1], outputs)
     nn.init.normal_(last.weight, std=1e-3)
     nn.init.zeros_(last.bias)
@@ -124,7 +129,8 @@ class QNetwork(nn.Module):
             raise RunError(f"DQN needs Discrete actions, not {env.action_space}")
         self.normalize = Normalizer(flatdim(env.observation_space))
         self.to_env = ActionMap(env.action_space)
-        self.net = mlp(flatdim(env.observation_space), args.hidden, flatdim(env.action_space))
+        inputs, outputs = flatdim(env.observation_space), flatdim(env.action_space)
+        self.net = mlp(inputs, args.hidden, outputs, args.layer_norm)
         self.end_e = args.end_e
 
     def forward(self, obs: Tensor) -> Tensor:
@@ -202,7 +208,11 @@ def next_value(q: QNetwork, q_bar: QNetwork, next_obs: Tensor, double_q: bool) -
 
 
 def td_loss(value: Tensor, target: Tensor, kind: str) -> Tensor:
-    """½δ², which Huber continues as a straight line beyond |δ| = 1."""
+    """½δ², which Huber continues as a straight line beyond |δ| = 1.
+
+    Departure: Huber is not the default. Where errors far exceed 1 it fits the median
+    target rather than the mean, and so overlooks rare falls.
+    """
     if kind == "huber":
         return nn.functional.huber_loss(value, target)
     return nn.functional.mse_loss(value, target) / 2
@@ -227,7 +237,7 @@ def train(args: Args) -> Iterator[tuple[QNetwork, dict[str, float]]]:
 
     for step in range(args.num_envs, args.total_timesteps + 1, args.num_envs):
         done = envs.steps / args.total_timesteps
-        set_rate(optimizer, args, done)
+        anneal(optimizer, args.learning_rate, done)
 
         # 1, 2. Act ε-greedily, and store the transition.
         epsilon = max(args.end_e, 1 - (1 - args.end_e) * done / args.exploration_fraction)
@@ -292,9 +302,9 @@ def set_up_torch(args: Args) -> None:
     torch.set_num_threads(1)  # networks this small lose time to threads
 
 
-def set_rate(optimizer: torch.optim.Optimizer, args: Args, done: float) -> None:
+def anneal(optimizer: torch.optim.Optimizer, rate: float, done: float) -> None:
     """Decay the learning rate linearly, as the share of the run that is `done` goes to 1."""
-    optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - done)
+    optimizer.param_groups[0]["lr"] = rate * (1 - done)
 
 
 def make_env(args: Args) -> gym.Env:
@@ -305,9 +315,10 @@ def make_env(args: Args) -> gym.Env:
         raise RunError(f"--env-kwargs must be a JSON object, not {args.env_kwargs}") from None
     try:
         env = gym.make(args.env_id, **kwargs)
-    except (gym.error.Error, ModuleNotFoundError, TypeError) as error:
-        if isinstance(error, TypeError) and not any(f"ment '{k}'" in str(error) for k in kwargs):
-            raise  # not a bad keyword, but a bug in the environment
+    except Exception as error:
+        bad_id = isinstance(error, gym.error.Error | ModuleNotFoundError)
+        if not (bad_id or re.search("keyword argument|`max_episode_steps`", str(error))):
+            raise  # a bug in the environment keeps its traceback
         raise RunError(f"cannot make {args.env_id}: {error}") from None
     if not env.observation_space.is_np_flattenable:
         raise RunError(f"observations must have a fixed size, unlike {env.observation_space}")

@@ -22,6 +22,7 @@ import csv
 import itertools
 import json
 import math
+import re
 import signal
 import sys
 import time
@@ -46,10 +47,10 @@ class Args:
 
     reward_to_go: bool = True  # credit an action with later rewards only, not the whole return
     baseline: Literal["none", "mean", "optimal", "value"] = "value"  # b, subtracted from G
-    critic_updates: int = 5  # gradient steps on V per batch, with --baseline value
+    critic_updates: int = 10  # gradient steps on V per batch, with --baseline value
     gamma: float = 0.99  # discount
     num_envs: int = 8  # N: trajectories in a batch, one from each copy of the environment
-    learning_rate: float = 5e-3  # Adam's first step size; it decays linearly to 0
+    learning_rate: float = 2e-3  # Adam's first step size; it decays linearly to 0
     total_timesteps: int = 120_000  # most environment steps to take
     hidden: tuple[int, ...] = (64, 64)  # widths of the hidden layers
     env_id: str = "CartPole-v1"  # a Gymnasium id, or module:Name-v0 for your own
@@ -69,12 +70,15 @@ class Args:
             raise RunError(f"--baseline {self.baseline} needs --num-envs of 2 or more")
 
 
-def mlp(inputs: int, hidden: tuple[int, ...], outputs: int) -> nn.Sequential:
+def mlp(
+    inputs: int, hidden: tuple[int, ...], outputs: int, layer_norm: bool = False
+) -> nn.Sequential:
     """A ReLU network whose outputs start near zero."""
     sizes = [inputs, *hidden]
     net = nn.Sequential()
     for fan_in, fan_out in itertools.pairwise(sizes):
-        net.extend([nn.Linear(fan_in, fan_out), nn.ReLU(inplace=True)])
+        norm = [nn.LayerNorm(fan_out)] if layer_norm else []
+        net.extend([nn.Linear(fan_in, fan_out), *norm, nn.ReLU(inplace=True)])
     last = nn.Linear(sizes[-1], outputs)
     nn.init.normal_(last.weight, std=1e-3)
     nn.init.zeros_(last.bias)
@@ -257,7 +261,7 @@ def train(args: Args) -> Iterator[tuple[Policy, dict[str, float]]]:
     # 1. Sample N whole trajectories from π.
     while paths := sample_trajectories(policy, envs, budget=args.total_timesteps):
         for optimizer in (policy_optimizer, critic_optimizer):
-            set_rate(optimizer, args, done=step / args.total_timesteps)
+            anneal(optimizer, args.learning_rate, done=step / args.total_timesteps)
         step, obs, action = envs.steps, paths.obs[paths.alive], paths.action[paths.alive]
 
         # 2. Returns, less the baseline.
@@ -315,9 +319,9 @@ def set_up_torch(args: Args) -> None:
     torch.set_num_threads(1)  # networks this small lose time to threads
 
 
-def set_rate(optimizer: torch.optim.Optimizer, args: Args, done: float) -> None:
+def anneal(optimizer: torch.optim.Optimizer, rate: float, done: float) -> None:
     """Decay the learning rate linearly, as the share of the run that is `done` goes to 1."""
-    optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - done)
+    optimizer.param_groups[0]["lr"] = rate * (1 - done)
 
 
 def make_env(args: Args) -> gym.Env:
@@ -328,9 +332,10 @@ def make_env(args: Args) -> gym.Env:
         raise RunError(f"--env-kwargs must be a JSON object, not {args.env_kwargs}") from None
     try:
         env = gym.make(args.env_id, **kwargs)
-    except (gym.error.Error, ModuleNotFoundError, TypeError) as error:
-        if isinstance(error, TypeError) and not any(f"ment '{k}'" in str(error) for k in kwargs):
-            raise  # not a bad keyword, but a bug in the environment
+    except Exception as error:
+        bad_id = isinstance(error, gym.error.Error | ModuleNotFoundError)
+        if not (bad_id or re.search("keyword argument|`max_episode_steps`", str(error))):
+            raise  # a bug in the environment keeps its traceback
         raise RunError(f"cannot make {args.env_id}: {error}") from None
     if not env.observation_space.is_np_flattenable:
         raise RunError(f"observations must have a fixed size, unlike {env.observation_space}")

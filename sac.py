@@ -28,6 +28,7 @@ import csv
 import itertools
 import json
 import math
+import re
 import signal
 import sys
 import time
@@ -84,12 +85,15 @@ class Args:
             raise RunError("--total-timesteps leaves no update after --learning-starts")
 
 
-def mlp(inputs: int, hidden: tuple[int, ...], outputs: int) -> nn.Sequential:
+def mlp(
+    inputs: int, hidden: tuple[int, ...], outputs: int, layer_norm: bool = False
+) -> nn.Sequential:
     """A ReLU network whose outputs start near zero."""
     sizes = [inputs, *hidden]
     net = nn.Sequential()
     for fan_in, fan_out in itertools.pairwise(sizes):
-        net.extend([nn.Linear(fan_in, fan_out), nn.ReLU(inplace=True)])
+        norm = [nn.LayerNorm(fan_out)] if layer_norm else []
+        net.extend([nn.Linear(fan_in, fan_out), *norm, nn.ReLU(inplace=True)])
     last = nn.Linear(sizes[-1], outputs)
     nn.init.normal_(last.weight, std=1e-3)
     nn.init.zeros_(last.bias)
@@ -251,9 +255,8 @@ def train(args: Args) -> Iterator[tuple[SquashedPolicy, dict[str, float]]]:
     envs = Envs(args, args.num_envs)
     policy = SquashedPolicy(envs.copies[0], args).to(args.device)
     action_size = flatdim(envs.copies[0].action_space)
-    critics = Critics(args.num_critics, envs.obs.shape[1] + action_size, args.hidden).to(
-        args.device
-    )
+    inputs = flatdim(envs.copies[0].observation_space) + action_size
+    critics = Critics(args.num_critics, inputs, args.hidden).to(args.device)
     targets = copy.deepcopy(critics).requires_grad_(False)
     pairs = list(zip(targets.parameters(), critics.parameters()))
     policy_optimizer = torch.optim.Adam(policy.parameters(), fused=True)
@@ -264,7 +267,7 @@ def train(args: Args) -> Iterator[tuple[SquashedPolicy, dict[str, float]]]:
 
     for step in range(args.num_envs, args.total_timesteps + 1, args.num_envs):
         for optimizer in (policy_optimizer, critic_optimizer):
-            set_rate(optimizer, args, done=envs.steps / args.total_timesteps)
+            anneal(optimizer, args.learning_rate, done=envs.steps / args.total_timesteps)
 
         # 1. Act, and store the transition.
         obs = envs.restart()
@@ -347,9 +350,9 @@ def set_up_torch(args: Args) -> None:
     torch.set_num_threads(1)  # networks this small lose time to threads
 
 
-def set_rate(optimizer: torch.optim.Optimizer, args: Args, done: float) -> None:
+def anneal(optimizer: torch.optim.Optimizer, rate: float, done: float) -> None:
     """Decay the learning rate linearly, as the share of the run that is `done` goes to 1."""
-    optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - done)
+    optimizer.param_groups[0]["lr"] = rate * (1 - done)
 
 
 def make_env(args: Args) -> gym.Env:
@@ -360,9 +363,10 @@ def make_env(args: Args) -> gym.Env:
         raise RunError(f"--env-kwargs must be a JSON object, not {args.env_kwargs}") from None
     try:
         env = gym.make(args.env_id, **kwargs)
-    except (gym.error.Error, ModuleNotFoundError, TypeError) as error:
-        if isinstance(error, TypeError) and not any(f"ment '{k}'" in str(error) for k in kwargs):
-            raise  # not a bad keyword, but a bug in the environment
+    except Exception as error:
+        bad_id = isinstance(error, gym.error.Error | ModuleNotFoundError)
+        if not (bad_id or re.search("keyword argument|`max_episode_steps`", str(error))):
+            raise  # a bug in the environment keeps its traceback
         raise RunError(f"cannot make {args.env_id}: {error}") from None
     if not env.observation_space.is_np_flattenable:
         raise RunError(f"observations must have a fixed size, unlike {env.observation_space}")

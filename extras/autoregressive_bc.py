@@ -21,6 +21,7 @@ import csv
 import itertools
 import json
 import math
+import re
 import signal
 import sys
 import time
@@ -46,9 +47,9 @@ class Args:
     demos: str | None = None  # an .npz file; by default a scripted expert plays Pendulum
     bins: int = 21  # per action dimension, evenly spaced from bound to bound
     autoregressive: bool = True  # the control samples the dimensions independently
-    num_updates: int = 2000  # gradient steps
+    num_updates: int = 4000  # gradient steps
     batch_size: int = 256  # pairs per gradient step
-    learning_rate: float = 5e-3  # Adam's first step size; it decays linearly to 0
+    learning_rate: float = 1e-2  # Adam's first step size; it decays linearly to 0
     hidden: tuple[int, ...] = (64, 64)  # widths of the hidden layers
     env_id: str = "Pendulum-v1"  # a Gymnasium id, or module:Name-v0 for your own
     env_kwargs: str = "{}"  # keywords for gym.make, as JSON
@@ -63,12 +64,15 @@ class Args:
             raise RunError("--bins must be 2 or more")
 
 
-def mlp(inputs: int, hidden: tuple[int, ...], outputs: int) -> nn.Sequential:
+def mlp(
+    inputs: int, hidden: tuple[int, ...], outputs: int, layer_norm: bool = False
+) -> nn.Sequential:
     """A ReLU network whose outputs start near zero."""
     sizes = [inputs, *hidden]
     net = nn.Sequential()
     for fan_in, fan_out in itertools.pairwise(sizes):
-        net.extend([nn.Linear(fan_in, fan_out), nn.ReLU(inplace=True)])
+        norm = [nn.LayerNorm(fan_out)] if layer_norm else []
+        net.extend([nn.Linear(fan_in, fan_out), *norm, nn.ReLU(inplace=True)])
     last = nn.Linear(sizes[-1], outputs)
     nn.init.normal_(last.weight, std=1e-3)
     nn.init.zeros_(last.bias)
@@ -159,7 +163,7 @@ def train(args: Args, demos: Demos) -> Iterator[tuple[BinnedPolicy, dict[str, fl
     bins = ((action + 1) / 2 * (args.bins - 1)).round().long()
 
     for step in range(1, args.num_updates + 1):
-        set_rate(optimizer, args, done=(step - 1) / args.num_updates)
+        anneal(optimizer, args.learning_rate, done=(step - 1) / args.num_updates)
 
         # 2. Maximise Σ_k log p(a_k | s, a_<k), given the true earlier bins.
         i = torch.randint(len(obs), [args.batch_size], device=args.device)
@@ -203,9 +207,9 @@ def set_up_torch(args: Args) -> None:
     torch.set_num_threads(1)  # networks this small lose time to threads
 
 
-def set_rate(optimizer: torch.optim.Optimizer, args: Args, done: float) -> None:
+def anneal(optimizer: torch.optim.Optimizer, rate: float, done: float) -> None:
     """Decay the learning rate linearly, as the share of the run that is `done` goes to 1."""
-    optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - done)
+    optimizer.param_groups[0]["lr"] = rate * (1 - done)
 
 
 def make_env(args: Args) -> gym.Env:
@@ -216,9 +220,10 @@ def make_env(args: Args) -> gym.Env:
         raise RunError(f"--env-kwargs must be a JSON object, not {args.env_kwargs}") from None
     try:
         env = gym.make(args.env_id, **kwargs)
-    except (gym.error.Error, ModuleNotFoundError, TypeError) as error:
-        if isinstance(error, TypeError) and not any(f"ment '{k}'" in str(error) for k in kwargs):
-            raise  # not a bad keyword, but a bug in the environment
+    except Exception as error:
+        bad_id = isinstance(error, gym.error.Error | ModuleNotFoundError)
+        if not (bad_id or re.search("keyword argument|`max_episode_steps`", str(error))):
+            raise  # a bug in the environment keeps its traceback
         raise RunError(f"cannot make {args.env_id}: {error}") from None
     if not env.observation_space.is_np_flattenable:
         raise RunError(f"observations must have a fixed size, unlike {env.observation_space}")
@@ -333,11 +338,13 @@ def load_demos(path: str, env: gym.Env) -> Demos:
     try:
         with np.load(path, allow_pickle=False) as file:
             obs, action = np.asarray(file["observations"], np.float32, order="C"), file["actions"]
-            flags = [file[k].reshape(len(obs)) for k in ("terminals", "timeouts") if k in file]
+            flags = [file[key].ravel() for key in ("terminals", "timeouts") if key in file]
         obs = obs.reshape(len(obs), obs[0].size)
     except Exception as error:  # numpy has many ways to reject a file
         reason = "it is empty" if isinstance(error, IndexError) else error
-        raise RunError(f"cannot read demonstrations from {path}: {reason}") from None
+        raise RunError(f"cannot read observations and actions from {path}: {reason}") from None
+    if any(len(flag) != len(obs) or (flag != flag.astype(bool)).any() for flag in flags):
+        raise RunError(f"{path}: terminals and timeouts must each be {len(obs)} zeros and ones")
     space = env.observation_space
     if obs.shape[1] != flatdim(space) and isinstance(space, Discrete):  # indices, not one-hot rows
         one_hot = obs[:, :1] == np.arange(space.start, space.start + space.n)

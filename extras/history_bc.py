@@ -21,6 +21,7 @@ import csv
 import itertools
 import json
 import math
+import re
 import signal
 import sys
 import time
@@ -35,6 +36,7 @@ import numpy as np
 import torch
 import tyro
 from gymnasium.spaces import Box, Discrete, flatdim
+from gymnasium.wrappers import StickyAction, TimeLimit
 from torch import Tensor, nn
 from torch.distributions import Categorical
 
@@ -46,7 +48,7 @@ class Args:
     demos: str | None = None  # an .npz file; by default a scripted expert plays CartPole
     recurrent: bool = True  # the control sees one frame
     hide: tuple[int, ...] | None = None  # columns the policy is denied; on CartPole, the velocities
-    num_updates: int = 600  # gradient steps
+    num_updates: int = 2000  # gradient steps
     batch_size: int = 16  # episodes per gradient step
     learning_rate: float = 1e-2  # Adam's first step size; it decays linearly to 0
     width: int = 32  # size of the recurrent state
@@ -150,7 +152,7 @@ def train(args: Args, demos: Demos) -> Iterator[tuple[RecurrentPolicy, dict[str,
     episode_obs, episode_actions = obs.split(lengths), action.split(lengths)
 
     for step in range(1, args.num_updates + 1):
-        set_rate(optimizer, args, done=(step - 1) / args.num_updates)
+        anneal(optimizer, args.learning_rate, done=(step - 1) / args.num_updates)
 
         # 1. Draw whole episodes. The action −1 marks the padding.
         picks = torch.randint(len(lengths), [args.batch_size]).tolist()
@@ -198,9 +200,9 @@ def set_up_torch(args: Args) -> None:
     torch.set_num_threads(1)  # networks this small lose time to threads
 
 
-def set_rate(optimizer: torch.optim.Optimizer, args: Args, done: float) -> None:
+def anneal(optimizer: torch.optim.Optimizer, rate: float, done: float) -> None:
     """Decay the learning rate linearly, as the share of the run that is `done` goes to 1."""
-    optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - done)
+    optimizer.param_groups[0]["lr"] = rate * (1 - done)
 
 
 def make_env(args: Args) -> gym.Env:
@@ -211,9 +213,10 @@ def make_env(args: Args) -> gym.Env:
         raise RunError(f"--env-kwargs must be a JSON object, not {args.env_kwargs}") from None
     try:
         env = gym.make(args.env_id, **kwargs)
-    except (gym.error.Error, ModuleNotFoundError, TypeError) as error:
-        if isinstance(error, TypeError) and not any(f"ment '{k}'" in str(error) for k in kwargs):
-            raise  # not a bad keyword, but a bug in the environment
+    except Exception as error:
+        bad_id = isinstance(error, gym.error.Error | ModuleNotFoundError)
+        if not (bad_id or re.search("keyword argument|`max_episode_steps`", str(error))):
+            raise  # a bug in the environment keeps its traceback
         raise RunError(f"cannot make {args.env_id}: {error}") from None
     if not env.observation_space.is_np_flattenable:
         raise RunError(f"observations must have a fixed size, unlike {env.observation_space}")
@@ -319,11 +322,13 @@ def load_demos(path: str, env: gym.Env) -> Demos:
     try:
         with np.load(path, allow_pickle=False) as file:
             obs, action = np.asarray(file["observations"], np.float32, order="C"), file["actions"]
-            flags = [file[k].reshape(len(obs)) for k in ("terminals", "timeouts") if k in file]
+            flags = [file[key].ravel() for key in ("terminals", "timeouts") if key in file]
         obs = obs.reshape(len(obs), obs[0].size)
     except Exception as error:  # numpy has many ways to reject a file
         reason = "it is empty" if isinstance(error, IndexError) else error
-        raise RunError(f"cannot read demonstrations from {path}: {reason}") from None
+        raise RunError(f"cannot read observations and actions from {path}: {reason}") from None
+    if any(len(flag) != len(obs) or (flag != flag.astype(bool)).any() for flag in flags):
+        raise RunError(f"{path}: terminals and timeouts must each be {len(obs)} zeros and ones")
     space = env.observation_space
     if obs.shape[1] != flatdim(space) and isinstance(space, Discrete):  # indices, not one-hot rows
         one_hot = obs[:, :1] == np.arange(space.start, space.start + space.n)
@@ -350,11 +355,11 @@ def cartpole_expert(obs: np.ndarray) -> int:
 
 
 def cartpole_demos(args: Args) -> Demos:
-    """Many short episodes: their starts are where the expert has the most to correct."""
+    """Short episodes on a cart whose controls sometimes stick, so the expert shows recoveries."""
     if args.env_id != "CartPole-v1":
         raise RunError(f"{args.env_id} needs --demos: the scripted expert plays CartPole-v1")
     envs = Envs(args, 200, stream=2)
-    envs.copies = [gym.wrappers.TimeLimit(env, 100) for env in envs.copies]
+    envs.copies = [TimeLimit(StickyAction(env, 0.3), 100) for env in envs.copies]
     return play(lambda obs: np.array([cartpole_expert(o) for o in obs]), envs)
 
 

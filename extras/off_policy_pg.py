@@ -22,6 +22,7 @@ import csv
 import itertools
 import json
 import math
+import re
 import signal
 import sys
 import time
@@ -66,12 +67,15 @@ class Args:
             raise RunError("--num-envs must be 2 or more: the other trajectories are the baseline")
 
 
-def mlp(inputs: int, hidden: tuple[int, ...], outputs: int) -> nn.Sequential:
+def mlp(
+    inputs: int, hidden: tuple[int, ...], outputs: int, layer_norm: bool = False
+) -> nn.Sequential:
     """A ReLU network whose outputs start near zero."""
     sizes = [inputs, *hidden]
     net = nn.Sequential()
     for fan_in, fan_out in itertools.pairwise(sizes):
-        net.extend([nn.Linear(fan_in, fan_out), nn.ReLU(inplace=True)])
+        norm = [nn.LayerNorm(fan_out)] if layer_norm else []
+        net.extend([nn.Linear(fan_in, fan_out), *norm, nn.ReLU(inplace=True)])
     last = nn.Linear(sizes[-1], outputs)
     nn.init.normal_(last.weight, std=1e-3)
     nn.init.zeros_(last.bias)
@@ -166,6 +170,11 @@ def monte_carlo_returns(reward: Tensor, gamma: float, reward_to_go: bool) -> Ten
     return torch.as_tensor(returns, device=reward.device)
 
 
+def less_baseline(reward: Tensor) -> Tensor:
+    """Each reward [T, N], less the other trajectories' mean at that step. It adds no bias."""
+    return reward - (reward.sum(1, keepdim=True) - reward) / (reward.shape[1] - 1)
+
+
 def importance_weights(log_ratio: Tensor, kind: str) -> Tensor:
     """Π_t ρ_t, or ρ_1…ρ_t, or ρ_t. Both are [T, N], and log ρ is 0 in the padding."""
     if kind == "trajectory":
@@ -206,11 +215,10 @@ def train(args: Args) -> Iterator[tuple[Policy, dict[str, float]]]:
 
     # 1. Sample N whole trajectories from π̄, which is π as it stands now.
     while paths := sample_trajectories(policy, envs, budget=args.total_timesteps):
-        set_rate(optimizer, args, done=step / args.total_timesteps)
+        anneal(optimizer, args.learning_rate, done=step / args.total_timesteps)
         step, obs, action = envs.steps, paths.obs[paths.alive], paths.action[paths.alive]
         old_log_prob = policy(obs).log_prob(action).detach()
-        others = (paths.reward.sum(1, keepdim=True) - paths.reward) / (args.num_envs - 1)
-        reward = paths.reward - others  # a baseline: what the other trajectories got at that step
+        reward = less_baseline(paths.reward)
 
         # 4. Reuse the batch K times.
         for _ in range(args.update_epochs):
@@ -265,9 +273,9 @@ def set_up_torch(args: Args) -> None:
     torch.set_num_threads(1)  # networks this small lose time to threads
 
 
-def set_rate(optimizer: torch.optim.Optimizer, args: Args, done: float) -> None:
+def anneal(optimizer: torch.optim.Optimizer, rate: float, done: float) -> None:
     """Decay the learning rate linearly, as the share of the run that is `done` goes to 1."""
-    optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - done)
+    optimizer.param_groups[0]["lr"] = rate * (1 - done)
 
 
 def make_env(args: Args) -> gym.Env:
@@ -278,9 +286,10 @@ def make_env(args: Args) -> gym.Env:
         raise RunError(f"--env-kwargs must be a JSON object, not {args.env_kwargs}") from None
     try:
         env = gym.make(args.env_id, **kwargs)
-    except (gym.error.Error, ModuleNotFoundError, TypeError) as error:
-        if isinstance(error, TypeError) and not any(f"ment '{k}'" in str(error) for k in kwargs):
-            raise  # not a bad keyword, but a bug in the environment
+    except Exception as error:
+        bad_id = isinstance(error, gym.error.Error | ModuleNotFoundError)
+        if not (bad_id or re.search("keyword argument|`max_episode_steps`", str(error))):
+            raise  # a bug in the environment keeps its traceback
         raise RunError(f"cannot make {args.env_id}: {error}") from None
     if not env.observation_space.is_np_flattenable:
         raise RunError(f"observations must have a fixed size, unlike {env.observation_space}")

@@ -24,6 +24,7 @@ import csv
 import itertools
 import json
 import math
+import re
 import signal
 import sys
 import time
@@ -46,10 +47,10 @@ from torch.distributions import Categorical, Distribution, Independent, Normal
 class Args:
     """Train a policy by online actor-critic."""
 
-    gamma: float = 0.98  # discount
-    learning_rate: float = 1e-3  # the actor's first step size; it decays linearly to 0
-    critic_speed: float = 5.0  # the critic's step size, as a multiple of the actor's
-    total_timesteps: int = 15_000  # environment steps to take
+    gamma: float = 0.99  # discount
+    learning_rate: float = 7e-5  # the actor's first step size; it decays linearly to 0
+    critic_learning_rate: float = 1.4e-2  # far larger, so that V keeps up with the policy
+    total_timesteps: int = 30_000  # environment steps to take
     hidden: tuple[int, ...] = (64,)  # widths of the hidden layers
     env_id: str = "CartPole-v1"  # a Gymnasium id, or module:Name-v0 for your own
     env_kwargs: str = "{}"  # keywords for gym.make, as JSON
@@ -62,16 +63,19 @@ class Args:
         check_flags(
             self,
             fractions="gamma",
-            positive="learning_rate critic_speed total_timesteps hidden eval_episodes",
+            positive="learning_rate critic_learning_rate total_timesteps hidden eval_episodes",
         )
 
 
-def mlp(inputs: int, hidden: tuple[int, ...], outputs: int) -> nn.Sequential:
+def mlp(
+    inputs: int, hidden: tuple[int, ...], outputs: int, layer_norm: bool = False
+) -> nn.Sequential:
     """A ReLU network whose outputs start near zero."""
     sizes = [inputs, *hidden]
     net = nn.Sequential()
     for fan_in, fan_out in itertools.pairwise(sizes):
-        net.extend([nn.Linear(fan_in, fan_out), nn.ReLU(inplace=True)])
+        norm = [nn.LayerNorm(fan_out)] if layer_norm else []
+        net.extend([nn.Linear(fan_in, fan_out), *norm, nn.ReLU(inplace=True)])
     last = nn.Linear(sizes[-1], outputs)
     nn.init.normal_(last.weight, std=1e-3)
     nn.init.zeros_(last.bias)
@@ -133,11 +137,6 @@ class Policy(nn.Module):
         return lambda obs: self.to_env(self.choose(obs, greedy))
 
 
-def td_target(reward: float, term: bool, next_value: Tensor, gamma: float) -> float:
-    """y = r + γ(1−term)V(s′), as a plain number: no gradient flows through it."""
-    return reward + gamma * (not term) * next_value.item()
-
-
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
     """One gradient step, on the optimiser's own parameters only."""
     optimizer.zero_grad()
@@ -150,42 +149,45 @@ def train(args: Args) -> Iterator[tuple[Policy, dict[str, float]]]:
     set_up_torch(args)
     envs = Envs(args, 1)
     policy = Policy(envs.copies[0], args).to(args.device)
-    critic = nn.Sequential(policy.normalize, mlp(envs.obs.shape[1], args.hidden, 1)).to(args.device)
+    critic = mlp(envs.obs.shape[1], args.hidden, 1).to(args.device)
     policy_optimizer = torch.optim.Adam(policy.parameters(), fused=True)
     critic_optimizer = torch.optim.Adam(critic.parameters(), fused=True)
     seen = []
 
     for step in range(1, args.total_timesteps + 1):
-        set_rate(policy_optimizer, args, done=(step - 1) / args.total_timesteps)
-        critic_optimizer.param_groups[0]["lr"] = (
-            args.critic_speed * policy_optimizer.param_groups[0]["lr"]
-        )
+        done = (step - 1) / args.total_timesteps
+        anneal(policy_optimizer, args.learning_rate, done)
+        anneal(critic_optimizer, args.critic_learning_rate, done)
 
         # 1. Act, and get (s, a, r, s′).
-        s = torch.as_tensor(envs.restart(), device=args.device)
-        pi = policy(s)
-        action = pi.sample()
-        next_obs, reward, term, _ = envs.step(policy.to_env(action.cpu().numpy()))
-        seen.append(s)
+        obs = envs.restart()
+        action = policy.choose(obs)
+        next_obs, reward, term, _ = envs.step(policy.to_env(action))
+        states = torch.as_tensor(np.concatenate([obs, next_obs]), device=args.device)
+        r, discount = reward.item(), args.gamma * (not term.item())  # a time limit still bootstraps
+        seen.append(states[0])
 
-        # 2. The target. A time limit still bootstraps.
-        with torch.no_grad():
-            next_value = critic(torch.as_tensor(next_obs, device=args.device))
-        target = td_target(reward.item(), term.item(), next_value, args.gamma)
+        # 2. y = r + γ(1−term)V(s′), as a plain number: no gradient flows through it.
+        inputs = policy.normalize(states)
+        value, next_value = critic(inputs)
+        target = r + discount * next_value.item()
 
         # 3. Descend (V(s) − y)².
-        value = critic(s)
         descend(critic_optimizer, (value - target) ** 2)
 
-        # 4. Â. Departure: it uses V from before step 3, which has just shrunk this very error.
-        advantage = target - value.item()
+        # 4. Â, with the critic as it is now.
+        with torch.no_grad():
+            value, next_value = critic(inputs)
+        advantage = r + discount * next_value.item() - value.item()
         check_finite(step, loss=advantage)
 
         # 5, 6. Ascend log π(a|s)·Â.
-        descend(policy_optimizer, -advantage * pi.log_prob(action))
+        pi = policy(states[:1])
+        log_prob = pi.log_prob(torch.as_tensor(action, device=args.device))
+        descend(policy_optimizer, -advantage * log_prob)
 
         if step % 200 == 0 or step == args.total_timesteps:
-            policy.normalize.update(torch.cat(seen))
+            policy.normalize.update(torch.stack(seen))
             seen.clear()
             metrics = {"entropy": pi.entropy().item(), "value": value.item()}
             yield policy, {"step": step, **envs.report(), **metrics}
@@ -222,9 +224,9 @@ def set_up_torch(args: Args) -> None:
     torch.set_num_threads(1)  # networks this small lose time to threads
 
 
-def set_rate(optimizer: torch.optim.Optimizer, args: Args, done: float) -> None:
+def anneal(optimizer: torch.optim.Optimizer, rate: float, done: float) -> None:
     """Decay the learning rate linearly, as the share of the run that is `done` goes to 1."""
-    optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - done)
+    optimizer.param_groups[0]["lr"] = rate * (1 - done)
 
 
 def make_env(args: Args) -> gym.Env:
@@ -235,9 +237,10 @@ def make_env(args: Args) -> gym.Env:
         raise RunError(f"--env-kwargs must be a JSON object, not {args.env_kwargs}") from None
     try:
         env = gym.make(args.env_id, **kwargs)
-    except (gym.error.Error, ModuleNotFoundError, TypeError) as error:
-        if isinstance(error, TypeError) and not any(f"ment '{k}'" in str(error) for k in kwargs):
-            raise  # not a bad keyword, but a bug in the environment
+    except Exception as error:
+        bad_id = isinstance(error, gym.error.Error | ModuleNotFoundError)
+        if not (bad_id or re.search("keyword argument|`max_episode_steps`", str(error))):
+            raise  # a bug in the environment keeps its traceback
         raise RunError(f"cannot make {args.env_id}: {error}") from None
     if not env.observation_space.is_np_flattenable:
         raise RunError(f"observations must have a fixed size, unlike {env.observation_space}")

@@ -1,0 +1,1 @@
+"""The lectures' other algorithms, one self-contained script each."""
