@@ -49,9 +49,9 @@ class Args:
     """Train a policy by batch actor-critic."""
 
     advantage: Literal["gae", "nstep"] = "gae"  # how the advantage is estimated
-    gae_lambda: float = 0.97  # 0 trusts the critic, 1 trusts the sampled rewards
+    gae_lambda: float = 0.95  # 0 trusts the critic, 1 trusts the sampled rewards
     n_step: int = 8  # rewards before the critic takes over, with --advantage nstep
-    norm_adv: bool = True  # centre and scale each batch's advantages
+    norm_adv: bool = False  # centre and scale each batch's advantages
     critic_updates: int = 4  # gradient steps on V per batch
     ent_coef: float = 0.0  # weight of the entropy bonus
     gamma: float = 0.99  # discount

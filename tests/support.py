@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import signal
 import subprocess
 import sys
 import time
@@ -36,7 +37,7 @@ SHORT = {
     "sac": dict(total_timesteps=600, learning_starts=100, train_frequency=16),
     "td_prediction": dict(total_timesteps=1000),
     "q_learning": dict(total_timesteps=1100),
-    "online_actor_critic": dict(total_timesteps=400),
+    "online_actor_critic": dict(total_timesteps=600),
     "off_policy_pg": dict(total_timesteps=1000),
     "autoregressive_bc": dict(num_updates=200),
     "history_bc": dict(num_updates=40),
@@ -104,8 +105,12 @@ def command(name, **settings):
 
 
 def as_main(function, words):
-    with mock.patch("sys.argv", ["program", *map(str, words)]), mock.patch("signal.signal"):
-        function()
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        with mock.patch("sys.argv", ["program", *map(str, words)]):
+            function()
+    finally:
+        signal.signal(signal.SIGTERM, handler)
 
 
 def tool(*words):
@@ -132,6 +137,18 @@ def start(words, **options):
     env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
     pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     return subprocess.Popen(words, env=env, **pipes, **options)
+
+
+def hear_ctrl_c():
+    """For `preexec_fn`. A shell's background jobs ignore Ctrl-C, and children inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+class Trap:
+    """Unpickling it creates the file `sprung`."""
+
+    def __reduce__(self):
+        return open, ("sprung", "w")
 
 
 def wait_until(condition, seconds=120):

@@ -19,6 +19,7 @@ from support import (
     TABULAR,
     command,
     flags,
+    hear_ctrl_c,
     refusal,
     reports,
     saved_run,
@@ -180,9 +181,6 @@ def test_the_cap_on_endless_episodes_is_stated(capsys):
     ("name", "how"), [("ppo", "SIGINT"), ("ppo", "SIGKILL"), ("q_learning", "SIGTERM")]
 )
 def test_a_stopped_run_leaves_a_whole_policy(name, how):
-    def hear_ctrl_c():  # a shell's background jobs ignore it, and children inherit that
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
     process = start(command(name, total_timesteps=10**9, run_dir="run"), preexec_fn=hear_ctrl_c)
     weights = Path("run", "table.npy" if name in TABULAR else "policy.pt")
     wait_until(weights.exists)

@@ -25,7 +25,7 @@ BOOTSTRAPPERS = [
         dict(target_network_frequency=16, n_step=1, double_q=False, loss="huber", **OFF_POLICY),
     ),
     ("sac", dict(alpha=0, autotune=False, tau=0.5, **OFF_POLICY)),
-    ("online_actor_critic", dict(total_timesteps=2000, learning_rate=0.001, hidden=(16,))),
+    ("online_actor_critic", dict(total_timesteps=3000, learning_rate=0.001, hidden=(16,))),
 ]
 
 
@@ -53,9 +53,12 @@ def test_a_reset_is_no_transition(name, settings):
 @pytest.mark.parametrize("name", RL)
 def test_episodes_that_end_together_all_count_and_the_budget_holds(name):
     toys.STEPS.clear()
-    _, rows, _ = trained(name, **short(name, **toy(name, "Steady", length=2), total_timesteps=1037))
+    _, rows, args = trained(
+        name, **short(name, **toy(name, "Steady", length=2), total_timesteps=1037)
+    )
+    copies = getattr(args, "num_envs", 1)
     assert 1000 < rows[-1]["step"] <= len(toys.STEPS) <= 1037
-    assert sum(row["episodes"] for row in rows) == rows[-1]["step"] // 2
+    assert sum(row["episodes"] for row in rows) == rows[-1]["step"] // copies // 2 * copies
     assert {row["return"] for row in rows if row["episodes"]} == {2}
 
 

@@ -1,6 +1,5 @@
 """The mathematics of the actor-critic and value scripts, against independent answers."""
 
-
 import numpy as np
 import pytest
 import torch
@@ -51,10 +50,10 @@ def test_gae_is_the_double_sum_and_the_average_of_n_step_estimates(key, gamma, l
     advantage = ppo.gae(batch, value, next_value, gamma, lam)
     for t, i in np.ndindex(value.shape):
         deltas = [
-            n_step_sum(batch, next_value, u, i, 1, gamma) - value[u, i]
+            n_step_sum(batch, next_value, u, i, 1, gamma) - value[u, i].item()
             for u in window(batch, t, i, 99)
         ]
-        assert advantage[t, i] == pytest.approx(
+        assert advantage[t, i].item() == pytest.approx(
             sum((gamma * lam) ** k * d for k, d in enumerate(deltas)), abs=1e-5
         )
     estimates = [a2c_gae.n_step(batch, value, next_value, gamma, n) for n in range(1, 9)]
@@ -67,7 +66,7 @@ def test_n_step_advantages_are_the_plain_sum(key, gamma, n):
     batch, value, next_value = random_batch(key)
     returns = a2c_gae.n_step(batch, value, next_value, gamma, n) + value
     for t, i in np.ndindex(value.shape):
-        assert returns[t, i] == pytest.approx(
+        assert returns[t, i].item() == pytest.approx(
             n_step_sum(batch, next_value, t, i, n, gamma), abs=1e-5
         )
 

@@ -10,7 +10,7 @@ import torch
 import toys
 from hypothesis import given
 from hypothesis import strategies as st
-from support import CLONING, refusal, saved_run, short, toy, trained, vector
+from support import CLONING, Trap, refusal, saved_run, short, toy, trained, vector
 
 import bc
 import dagger
@@ -112,11 +112,6 @@ def test_unreadable_files_are_named(name, content):
     if content is not None:
         Path("d.npz").write_bytes(content)
     assert "d.npz" in refusal(name, demos="d.npz")
-
-
-class Trap:
-    def __reduce__(self):
-        return open, ("sprung", "w")
 
 
 @pytest.mark.parametrize("name", CLONING)

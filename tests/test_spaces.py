@@ -107,7 +107,7 @@ def test_running_statistics_equal_those_of_all_the_rows(sizes, offset):
     for part in rows.split(sizes):
         normalize.update(part)
     assert normalize.mean.tolist() == pytest.approx(rows.double().mean(0).tolist(), abs=1e-3)
-    assert normalize.var[0].item() == pytest.approx(rows[:, 0].double().var(correction=0), abs=1e-3)
+    assert normalize.var[0].item() == pytest.approx(rows[:, 0].numpy().var(dtype=float), abs=1e-3)
     assert normalize.std[1] == 1 and (normalize(rows)[:, 1] == 0).all()
 
 

@@ -12,7 +12,7 @@ from extras import q_learning, td_prediction
 
 
 def exact_return(env_id, q=None, **kwargs):
-    """The expected return within the time limit: of q's greedy policy, or else the best possible."""
+    """The expected return within the time limit: of q's greedy policy, or else the best."""
     env = gym.make(env_id, **kwargs)
     table = env.unwrapped.P
     p, r = np.zeros((len(table), len(table[0]), len(table))), np.zeros((len(table), len(table[0])))

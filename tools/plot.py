@@ -91,8 +91,9 @@ def save_curves(runs: list[Run], out: Path, metric: str | None = None, x: str = 
     if not runs:
         raise RunError("found no run folder to plot")
     if metric is None:
-        names = {name for run in runs for name in run.metrics()}
-        metric = next((name for name in ("return", "rms_error", "loss") if name in names), "return")
+        names = {name for run in runs for name in run.metrics().dropna(axis=1, how="all")}
+        choices = "return", "rms_error", "loss", "episodes"
+        metric = next((name for name in choices if name in names), "return")
     groups = {
         textwrap.fill(f"{label} (n={len(members)})", 90): members
         for label, members in group_runs(runs).items()

@@ -77,7 +77,7 @@ def run_jobs(
         outcomes = run_on_cluster(todo, scheduler)
     else:
         outcomes = run_locally(todo, workers or os.cpu_count() or 1)
-    failed, title = [], f"{len(todo)} runs to train, {len(jobs) - len(todo)} finished before"
+    failed, title = [], f"to train: {len(todo)}, finished before: {len(jobs) - len(todo)}"
     with closing(outcomes):
         for job, failure in track(outcomes, title, len(todo), console=Console(stderr=True)):
             if failure:

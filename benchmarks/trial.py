@@ -1,0 +1,89 @@
+"""One library on one case, in a process of its own. The clock and the judge are the same for all.
+
+This file also runs in the peers' environments, so it imports numpy and gymnasium only.
+"""
+
+import importlib
+import json
+import math
+import resource
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+Job = dict[str, Any]  # library, algorithm, env_id, settings, measure, seeds
+Act = Callable[[np.ndarray], np.ndarray]  # greedy actions for a batch of observations
+Report = Callable[[int, Act], None]  # a learner calls it between updates, with its step count
+
+SOLVED = {"CartPole-v1": 475, "Pendulum-v1": -200}
+
+
+class Measured(Exception):
+    """Carries a result out of a library's training loop."""
+
+
+def judge(act: Act, env_id: str, episodes: int) -> float:
+    """The mean return from start states that are the same for every library."""
+    envs = [gym.make(env_id, disable_env_checker=True) for _ in range(episodes)]
+    obs = np.array([env.reset(seed=10**6 + i)[0] for i, env in enumerate(envs)], np.float32)
+    running, total = set(range(episodes)), 0.0
+    while running:
+        action = act(obs)
+        for i in list(running):
+            obs[i], reward, term, trunc, _ = envs[i].step(action[i])
+            total += float(reward)
+            if term or trunc:
+                running.remove(i)
+    return total / episodes
+
+
+def time_to_threshold(job: Job) -> Report:
+    """Judge 20 episodes now and then, off the clock, and stop when the task is solved."""
+    every = 250 if job["algorithm"] == "sac" else 1000
+    start, due = time.perf_counter(), every
+
+    def report(step: int, act: Act) -> None:
+        nonlocal start, due
+        if step >= due:
+            paused, due = time.perf_counter(), step - step % every + every
+            if judge(act, job["env_id"], 20) >= SOLVED[job["env_id"]]:
+                raise Measured(paused - start)
+            start += time.perf_counter() - paused
+
+    return report
+
+
+def steps_per_second(job: Job) -> Report:
+    """The rate over 4 s, once learning has started and anything to compile is compiled."""
+    first: list[tuple[int, float]] = []
+
+    def report(step: int, act: Act) -> None:
+        now = time.perf_counter()
+        if not first and step >= job["settings"].get("learning_starts", 1000) + 100:
+            first.append((step, now))
+        elif first and now - first[0][1] > 4:
+            raise Measured((step - first[0][0]) / (now - first[0][1]))
+
+    return report
+
+
+def measure(job: Job, seed: int) -> float:
+    module = {"chalkrl": "ours", "imitation": "peer_imitation"}.get(job["library"], "peer_rl")
+    learn = importlib.import_module(f"benchmarks.{module}").learner(job)
+    watch = {"threshold": time_to_threshold, "rate": steps_per_second}.get(job["measure"])
+    try:
+        act = learn(seed, watch(job) if watch else lambda step, act: None)
+    except Measured as result:
+        return result.args[0]
+    if job["measure"] == "memory":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024  # MiB
+    return judge(act, job["env_id"], 100) if job["measure"] == "return" else math.inf
+
+
+if __name__ == "__main__":
+    job = json.loads(sys.argv[1])
+    print(json.dumps([measure(job, seed) for seed in job["seeds"]]))
