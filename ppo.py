@@ -69,6 +69,7 @@ class Args:
     seed: int = 1  # the same seed gives the same run on the CPU
     eval_episodes: int = 100  # fresh episodes that score the final policy
     device: Literal["cpu", "cuda"] = "cpu"  # where the networks run
+    bfloat16: bool = False  # coarser matrix products: faster for wide networks on a recent CPU
     run_dir: str | None = None  # where the results go; by default a new folder under runs/
 
     def __post_init__(self) -> None:
@@ -158,14 +159,23 @@ class Critic(nn.Module):
     def __init__(self, normalize: Normalizer, hidden: tuple[int, ...]) -> None:
         super().__init__()
         self.normalize = normalize
-        self.scale = Normalizer(1)
         self.net = mlp(len(normalize.mean), hidden, 1)
+        self.targets, self.mean, self.std = Normalizer(1), 0.0, 1.0
 
     def forward(self, obs: Tensor) -> Tensor:
-        return self.scale.mean + self.scale.std * self.net(self.normalize(obs)).squeeze(-1)
+        return self.mean + self.std * self.net(self.normalize(obs)).squeeze(-1)
+
+    def rescale(self, target: Tensor) -> None:
+        """Standardise by all the targets so far, but never centre above the latest ones.
+
+        In strange states a ReLU network exaggerates its output. A negative one deters exploring.
+        """
+        self.targets.update(target[:, None])
+        self.mean = min(self.targets.mean.item(), target.mean().item())
+        self.std = self.targets.std.item()
 
     def loss(self, obs: Tensor, target: Tensor) -> Tensor:
-        return nn.functional.mse_loss(self(obs), target) / self.scale.std.item() ** 2
+        return nn.functional.mse_loss(self(obs), target) / self.std**2
 
 
 class Batch(NamedTuple):
@@ -252,7 +262,7 @@ def train(args: Args) -> Iterator[tuple[Policy, dict[str, float]]]:
             advantage = gae(batch, value, next_value, args.gamma, args.gae_lambda).flatten()
             target = advantage + value.flatten()
             advantage = standardize(advantage)
-            critic.scale.update(target[:, None])
+            critic.rescale(target)
 
             # 5. θ′ ← θ. The network becomes θ′, and all we need of θ is its log-probabilities.
             old_log_prob = policy(obs).log_prob(action)
@@ -323,6 +333,7 @@ def set_up_torch(args: Args) -> None:
         raise RunError("--device cuda: this torch finds no CUDA device")
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)  # networks this small lose time to threads
+    torch.set_float32_matmul_precision("medium" if args.bfloat16 else "highest")
 
 
 def anneal(optimizer: torch.optim.Optimizer, rate: float, done: float) -> None:
@@ -376,10 +387,13 @@ class Envs:
     """Copies of the environment, stepped together. A copy that ends waits for `restart`."""
 
     def __init__(self, args: Args, count: int, stream: int = 0) -> None:
-        self.copies = [gym.wrappers.FlattenObservation(make_env(args)) for _ in range(count)]
+        self.copies = [make_env(args) for _ in range(count)]
+        space = self.copies[0].observation_space
+        if not (isinstance(space, Box) and len(space.shape) == 1):
+            self.copies = [gym.wrappers.FlattenObservation(env) for env in self.copies]
         seeds = np.random.SeedSequence([args.seed, stream]).generate_state(count)
         self.seeds = dict(enumerate(seeds.tolist()))  # each serves its copy's first reset
-        self.obs = np.zeros((count, flatdim(self.copies[0].observation_space)), np.float32)
+        self.obs = np.zeros((count, flatdim(space)), np.float32)
         self.running = [False] * count
         self.returns = np.zeros(count)  # of each copy's latest episode
         self.finished: list[float] = []  # returns since the last report

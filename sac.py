@@ -55,6 +55,7 @@ class Args:
     num_critics: int = 2  # the smallest of their values is used
     tau: float = 0.02  # how far the target critics move toward the critics in each update
     estimator: Literal["reparameterized", "log-derivative"] = "reparameterized"  # of step 4
+    value_scale: float = 10.0  # Q is this times a network's output, as returns are seldom near 1
     gamma: float = 0.99  # discount
     buffer_size: int = 1_000_000  # most transitions to keep
     batch_size: int = 128  # transitions per update
@@ -69,13 +70,14 @@ class Args:
     seed: int = 1  # the same seed gives the same run on the CPU
     eval_episodes: int = 100  # fresh episodes that score the final policy
     device: Literal["cpu", "cuda"] = "cpu"  # where the networks run
+    bfloat16: bool = False  # coarser matrix products: faster for wide networks on a recent CPU
     run_dir: str | None = None  # where the results go; by default a new folder under runs/
 
     def __post_init__(self) -> None:
         check_flags(
             self,
             fractions="gamma tau",
-            positive="num_critics tau buffer_size batch_size train_frequency num_envs"
+            positive="num_critics tau value_scale buffer_size batch_size train_frequency num_envs"
             " learning_rate hidden eval_episodes",
         )
         if self.autotune and self.alpha == 0:
@@ -155,10 +157,10 @@ class SquashedPolicy(nn.Module):
 class Critics(nn.Module):
     """Several ReLU networks Q(s, a), stacked so that one batched product runs a layer of all."""
 
-    def __init__(self, count: int, inputs: int, hidden: tuple[int, ...]) -> None:
+    def __init__(self, inputs: int, args: Args) -> None:
         super().__init__()
-        self.layers = []
-        for i, (fan_in, fan_out) in enumerate(itertools.pairwise([inputs, *hidden, 1])):
+        self.layers, count, self.scale = [], args.num_critics, args.value_scale
+        for i, (fan_in, fan_out) in enumerate(itertools.pairwise([inputs, *args.hidden, 1])):
             bound = fan_in**-0.5  # as in nn.Linear
             weight = nn.Parameter(torch.empty(count, fan_in, fan_out).uniform_(-bound, bound))
             bias = nn.Parameter(torch.empty(count, 1, fan_out).uniform_(-bound, bound))
@@ -171,7 +173,7 @@ class Critics(nn.Module):
         for weight, bias in self.layers[:-1]:
             x = torch.baddbmm(bias, x, weight).relu_()
         weight, bias = self.layers[-1]
-        return torch.baddbmm(bias, x, weight).squeeze(-1)  # [critics, B]
+        return self.scale * ((x * weight.mT).sum(-1) + bias[:, 0])  # [critics, B]
 
 
 class ReplayBuffer:
@@ -188,7 +190,7 @@ class ReplayBuffer:
     def add(self, *step: np.ndarray) -> None:
         """Store s, a, s′, r, term and trunc, for one step of every copy."""
         if not self.fields:
-            self.fields = [np.empty((self.size, *x.shape[1:]), x.dtype) for x in step]
+            self.fields = [np.zeros((self.size, *x.shape[1:]), x.dtype) for x in step]
         start = self.count % self.size
         for field, x in zip(self.fields, step):
             field[start : start + len(x)] = x
@@ -256,7 +258,7 @@ def train(args: Args) -> Iterator[tuple[SquashedPolicy, dict[str, float]]]:
     policy = SquashedPolicy(envs.copies[0], args).to(args.device)
     action_size = flatdim(envs.copies[0].action_space)
     inputs = flatdim(envs.copies[0].observation_space) + action_size
-    critics = Critics(args.num_critics, inputs, args.hidden).to(args.device)
+    critics = Critics(inputs, args).to(args.device)
     targets = copy.deepcopy(critics).requires_grad_(False)
     pairs = list(zip(targets.parameters(), critics.parameters()))
     policy_optimizer = torch.optim.Adam(policy.parameters(), fused=True)
@@ -348,6 +350,7 @@ def set_up_torch(args: Args) -> None:
         raise RunError("--device cuda: this torch finds no CUDA device")
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)  # networks this small lose time to threads
+    torch.set_float32_matmul_precision("medium" if args.bfloat16 else "highest")
 
 
 def anneal(optimizer: torch.optim.Optimizer, rate: float, done: float) -> None:
@@ -401,10 +404,13 @@ class Envs:
     """Copies of the environment, stepped together. A copy that ends waits for `restart`."""
 
     def __init__(self, args: Args, count: int, stream: int = 0) -> None:
-        self.copies = [gym.wrappers.FlattenObservation(make_env(args)) for _ in range(count)]
+        self.copies = [make_env(args) for _ in range(count)]
+        space = self.copies[0].observation_space
+        if not (isinstance(space, Box) and len(space.shape) == 1):
+            self.copies = [gym.wrappers.FlattenObservation(env) for env in self.copies]
         seeds = np.random.SeedSequence([args.seed, stream]).generate_state(count)
         self.seeds = dict(enumerate(seeds.tolist()))  # each serves its copy's first reset
-        self.obs = np.zeros((count, flatdim(self.copies[0].observation_space)), np.float32)
+        self.obs = np.zeros((count, flatdim(space)), np.float32)
         self.running = [False] * count
         self.returns = np.zeros(count)  # of each copy's latest episode
         self.finished: list[float] = []  # returns since the last report

@@ -71,16 +71,17 @@ def steps_per_second(job: Job) -> Report:
     return report
 
 
-def measure(job: Job, seed: int) -> float:
+def measure(job: Job, seed: int) -> float | tuple[float, float]:
     module = {"chalkrl": "ours", "imitation": "peer_imitation"}.get(job["library"], "peer_rl")
     learn = importlib.import_module(f"benchmarks.{module}").learner(job)
     watch = {"threshold": time_to_threshold, "rate": steps_per_second}.get(job["measure"])
+    start = time.perf_counter()
     try:
         act = learn(seed, watch(job) if watch else lambda step, act: None)
     except Measured as result:
         return result.args[0]
-    if job["measure"] == "memory":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024  # MiB
+    if job["measure"] == "cost":
+        return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024  # s, MiB
     return judge(act, job["env_id"], 100) if job["measure"] == "return" else math.inf
 
 

@@ -39,7 +39,7 @@ class Player:
         policy, args = load_policy(self.run, seed=self.seed, eval_episodes=episodes, **overrides)
         if self.goal is not None and not hasattr(args, "goal"):
             raise RunError(f"--goal is for goal_bc runs, and {self.run} is not one")
-        args.device = "cpu"
+        args.device, args.bfloat16 = "cpu", False
         load_script("ppo").set_up_torch(args)
         return policy, args
 

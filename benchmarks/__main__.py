@@ -1,0 +1,16 @@
+"""`python -m benchmarks speed` and `python -m benchmarks returns`."""
+
+import sys
+
+import tyro
+
+from tools import RunError
+
+from .returns import Returns
+from .speed import Speed
+
+if __name__ == "__main__":
+    try:
+        tyro.extras.subcommand_cli_from_dict({"speed": Speed, "returns": Returns}).run()
+    except (RunError, KeyboardInterrupt) as error:
+        sys.exit(str(error) or "interrupted")

@@ -1,0 +1,157 @@
+"""Run us and the peers in turn, and print the tables."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any, Literal
+
+from tools import RunError
+from tools.runs import Run
+from tools.scripts import script_path
+
+from .cases import CARTPOLE, CHEETAH, OURS, PENDULUM, ZOO, Settings, equal_settings, in_peer_terms
+from .table import Row, write_table
+from .trial import SOLVED
+
+ROOT = Path(__file__).parent.parent
+NAMES = {"sb3": "SB3", "sbx": "SBX", "imitation": "imitation"}
+Measure = Literal["whole", "threshold", "rate", "defaults", "growth"]
+
+
+def peers_of(algorithm: str) -> list[str]:
+    return {"a2c_gae": ["sb3"], "bc": ["imitation"], "dagger": ["imitation"]}.get(
+        algorithm, ["sb3", "sbx"]
+    )
+
+
+@dataclass
+class Speed:
+    """Compare with Stable-Baselines3, SBX and imitation, on one core of a Linux machine."""
+
+    peers: Path = Path(".venv-peers")  # holds the environments that `make peers` creates
+    measures: tuple[Measure, ...] = ("whole", "threshold", "rate", "defaults", "growth")  # to take
+    only: tuple[str, ...] = ()  # scripts to compare; by default all
+    seeds: int = 10  # for the time to the threshold
+    core: int = 0  # the one that everything runs on
+    out: Path = Path("runs/speed.md")  # the tables are added to this file
+
+    def run(self) -> None:
+        os.sched_setaffinity(0, {self.core})
+        for measure in self.measures:
+            method = getattr(self, measure)
+            write_table(self.out, method.__doc__, method())
+
+    def among(self, cases: Any) -> list[Any]:
+        return [case for case in cases if not self.only or case[0] in self.only]
+
+    def trial(
+        self, library: str, case: Any, settings: Settings, measure: str, seeds: int = 1
+    ) -> Any:
+        """The median over seeds."""
+        folder = self.peers.resolve() / ("imitation" if library == "imitation" else "sb3")
+        python = sys.executable if library == "chalkrl" else folder / "bin/python"
+        if not Path(python).exists():
+            raise RunError(f"{python} is missing: run `make peers`")
+        job = dict(library=library, algorithm=case[0], env_id=case[1], settings=settings)
+        job |= dict(measure=measure, seeds=list(range(1, seeds + 1)))
+        command = [str(python), "-m", "benchmarks.trial", json.dumps(job)]
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(f"{job} failed:\n{done.stderr}")
+        return median(json.loads(done.stdout.splitlines()[-1]))
+
+    def whole(self) -> Iterator[Row]:
+        """Seconds for the whole command, and the final return"""
+        for case in self.among(key for key in ZOO if key != ("ppo", PENDULUM)):
+            ours, results = [], []
+            for seed in "123":
+                with tempfile.TemporaryDirectory() as folder:
+                    command = [sys.executable, str(script_path(case[0])), "--seed", seed]
+                    start = time.perf_counter()
+                    subprocess.run([*command, "--run-dir", folder], capture_output=True, check=True)
+                    ours.append(time.perf_counter() - start)
+                    results.append(Run.open(folder).summary()["eval_return"])
+            row = {"script": case[0], "ours": f"{median(ours):.1f} ({median(results):.0f})"}
+            solved = []
+            for peer in peers_of(case[0]):
+                start = time.perf_counter()
+                result = self.trial(peer, case, ZOO[case], "return")
+                seconds = time.perf_counter() - start
+                row[NAMES[peer]] = f"{seconds:.1f} ({result:.0f})"
+                solved += [seconds] if result >= SOLVED[case[1]] else []
+            yield {**row, "lead": f"{min(solved) / median(ours):.1f}×" if solved else "none solved"}
+
+    def threshold(self) -> Iterator[Row]:
+        """Seconds of training to the threshold"""
+        for case in self.among(ZOO):
+            ours = self.trial("chalkrl", case, OURS[case], "threshold", self.seeds)
+            like_ours = in_peer_terms(case[0], OURS[case])
+            like_ours["normalize"] = case[0] in ("ppo", "a2c_gae")
+            row: Row = {"script": case[0], "task": case[1], "ours": ours}
+            for title, settings in [("Zoo", ZOO[case]), ("our settings", like_ours)]:
+                times = {
+                    f"{NAMES[peer]}, {title}": self.trial(peer, case, settings, "threshold", self.seeds)
+                    for peer in peers_of(case[0])
+                }
+                best = min(times.values())
+                row |= {**times, f"lead, {title}": f"{best / ours:.1f}×" if best < math.inf else ""}
+            yield row
+
+    def rate(self) -> Iterator[Row]:
+        """Steps per second at equal settings"""
+        tasks = {"dqn": [CARTPOLE], "sac": [PENDULUM, CHEETAH]}
+        scripts = "ppo", "a2c_gae", "dqn", "sac", "bc", "dagger"
+        cases = [(s, task) for s in scripts for task in tasks.get(s, [CARTPOLE, CHEETAH])]
+        for case in self.among(cases):
+            for width in (64, 256):
+                settings = equal_settings(case[0], case[1], width)
+                ours = {"ours": self.trial("chalkrl", case, settings, "rate")}
+                if width > 64:
+                    coarse = {**settings, "bfloat16": True}
+                    ours["ours, bfloat16"] = self.trial("chalkrl", case, coarse, "rate")
+                theirs = {
+                    NAMES[peer]: self.trial(peer, case, in_peer_terms(case[0], settings), "rate")
+                    for peer in peers_of(case[0])
+                }
+                row: Row = {"script": case[0], "task": case[1], "width": width, **ours, **theirs}
+                for name, rate in ours.items():
+                    row[name.replace("ours", "lead")] = f"{rate / max(theirs.values()):.1f}×"
+                yield row
+
+    def defaults(self) -> Iterator[Row]:
+        """Returns with every library's defaults, on tasks that ours were not tuned on"""
+        cases = [
+            ("ppo", "InvertedDoublePendulum-v5", 100_000),
+            ("ppo", "Reacher-v5", 100_000),
+            ("a2c_gae", "InvertedPendulum-v5", 50_000),
+            ("a2c_gae", "Reacher-v5", 50_000),
+            ("dqn", "FrozenLake-v1", 50_000),
+            ("dqn", "Taxi-v4", 100_000),
+            ("sac", "InvertedPendulum-v5", 6000),
+            ("sac", "Reacher-v5", 6000),
+        ]
+        for case in self.among(cases):
+            ours = self.trial("chalkrl", case, {"total_timesteps": case[2]}, "return", seeds=3)
+            theirs = self.trial("sb3", case, {"steps": case[2]}, "return", seeds=3)
+            yield {"script": case[0], "task": case[1], "steps": case[2], "ours": ours, "SB3": theirs}
+
+    def growth(self) -> Iterator[Row]:
+        """Seconds and peak MiB as the steps grow tenfold"""
+        cases = [("ppo", CARTPOLE, 50_000), ("a2c_gae", CARTPOLE, 50_000)]
+        cases += [("dqn", CARTPOLE, 15_000), ("sac", PENDULUM, 5000)]
+        for case in self.among(cases):
+            row: Row = {"script": case[0], "steps": case[2]}
+            for factor in (1, 10):
+                steps = {"total_timesteps": factor * case[2]}
+                seconds, memory = self.trial("chalkrl", case, steps, "cost")
+                row |= {f"seconds, {factor}×": seconds, f"MiB, {factor}×": memory}
+            like_ours = in_peer_terms(case[0], {"total_timesteps": case[2]})
+            yield {**row, "SB3's MiB, 1×": self.trial("sb3", case, like_ours, "cost")[1]}

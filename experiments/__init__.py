@@ -1,0 +1,1 @@
+"""The lectures' claims, measured. Each module has `measure`, and a `main` that prints and draws."""

@@ -1,0 +1,57 @@
+"""A cloned policy's mistakes grow as H², and DAgger's as H."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import bc
+import dagger
+from tools.episodes import episodes_of
+from tools.plot import figure
+
+from .common import THEORY, draw_lines, final, show, task
+
+SLIP = 0.005
+HORIZONS = 2 ** np.arange(2, 9)
+
+
+def expert(fallen: int) -> int:
+    return fallen
+
+
+def measure(seeds: int = 5, episodes: int = 1000) -> pd.DataFrame:
+    rows = []
+    for seed in range(1, seeds + 1):
+        common = dict(expert=f"{__name__}:expert", seed=seed, **task("Tightrope", slip=SLIP))
+        args = dagger.Args(**common, rounds=4, updates_per_round=100, eval_episodes=episodes)
+        demos = bc.get_demos(bc.Args(**common | task("Tightrope", slip=0), demo_episodes=4))
+        learners = {
+            "cloning": bc.train(bc.Args(**common, num_updates=400), demos),
+            "DAgger": dagger.train(args, dagger.Demos(*demos), dagger.load_expert(args)),
+        }
+        for name, reports in learners.items():
+            played = episodes_of(final(reports), args, greedy=True, stream=1)
+            mistakes = -np.mean([episode.rewards for episode in played], axis=0).cumsum()
+            rows += [(name, seed, h, mistakes[h - 1]) for h in HORIZONS]
+    return pd.DataFrame(rows, columns=["learner", "seed", "horizon", "mistakes"])
+
+
+def slopes(table: pd.DataFrame) -> pd.Series:
+    """Of log mistakes against log H, where εH < 1."""
+    means = table[table.horizon * SLIP < 1].pivot_table("mistakes", "horizon", "learner")
+    return means.apply(lambda y: np.polyfit(np.log(means.index), np.log(y), 1)[0])
+
+
+def main(out: Path) -> None:
+    table = measure()
+    show(table.pivot_table("mistakes", "horizon", "learner"))
+    show(slopes(table).rename_axis("log-log slope"))
+    with figure(out) as axes:
+        draw_lines(axes, table, "horizon", "mistakes", "learner", marker="o")
+        lost = np.cumsum(1 - (1 - SLIP) ** np.arange(1, HORIZONS[-1] + 1))[HORIZONS - 1]
+        axes.plot(HORIZONS, lost, label="theory: Σ 1 − (1−ε)ᵗ ≈ εH²/2, and εH", **THEORY)
+        axes.plot(HORIZONS, SLIP * HORIZONS, **THEORY)
+        axes.set(xscale="log", yscale="log", title=f"A tightrope, with slips at a rate ε = {SLIP}")
+        axes.set(xlabel="horizon H (steps)", ylabel="disagreements with the expert per episode")
+        axes.legend()

@@ -1,0 +1,42 @@
+"""What becomes of the board's DQN on CartPole without its target network, and without replay."""
+
+from pathlib import Path
+
+import pandas as pd
+
+import dqn
+from tools.plot import draw_runs, figure
+from tools.runs import Run
+
+from .common import THEORY, show, swept
+
+CEILING = 1 / (1 - dqn.Args.gamma)  # no true value is higher, at 1 per step
+
+
+def variants(steps: int = 40_000) -> dict[str, dict]:
+    board = dict(n_step=1, double_q=False, layer_norm=False, total_timesteps=steps)
+    no_target = dict(target_network_frequency=dqn.Args.train_frequency)  # a copy after each update
+    no_replay = dict(buffer_size=dqn.Args.num_envs)  # the latest step of each copy
+    return {"DQN": board, "no target network": board | no_target, "no replay": board | no_replay}
+
+
+def measure(groups: dict[str, list[Run]]) -> pd.DataFrame:
+    rows = [
+        (name, run.summary()["eval_return"], run.metrics().mean_q.max())
+        for name, runs in groups.items()
+        for run in runs
+    ]
+    table = pd.DataFrame(rows, columns=["variant", "return", "highest Q"])
+    return table.groupby("variant", sort=False).agg(["min", "median", "max"])
+
+
+def main(out: Path) -> None:
+    with swept("dqn", variants(), range(1, 6)) as groups:
+        show(measure(groups))
+        with figure(out, panels=2, size=(4.6, 3.7)) as (returns, values):
+            draw_runs(returns, groups, "return")
+            returns.set(title="Return while exploring")
+            draw_runs(values, groups, "mean_q")
+            values.axhline(CEILING, label="the most that Q can be", **THEORY)
+            values.set(yscale="log", ylabel="mean Q of a minibatch", title="What Q believes")
+            values.legend()
