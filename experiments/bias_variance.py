@@ -18,7 +18,7 @@ NS, LAMBDAS = [1, 4, 8, 12, 16, 20, 24, 28, 32], [0, 0.3, 0.5, 0.7, 0.8, 0.9, 0.
 
 
 def true_value(obs: Tensor) -> Tensor:
-    """V for a fair coin: 1 a step, and ½ for each pair of calls times its chance of a first head."""
+    """V for a fair coin: 1 a step, plus each step's chance of heads after heads."""
     left, last = obs.unbind(-1)
     return (left + last / 2 + (left - 1) / 4) * (left > 0)
 

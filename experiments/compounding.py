@@ -32,7 +32,7 @@ def measure(seeds: int = 5, episodes: int = 1000) -> pd.DataFrame:
         }
         for name, reports in learners.items():
             played = episodes_of(final(reports), args, greedy=True, stream=1)
-            mistakes = -np.mean([episode.rewards for episode in played], axis=0).cumsum()
+            mistakes = -np.array([episode.rewards for episode in played]).mean(0).cumsum()
             rows += [(name, seed, h, mistakes[h - 1]) for h in HORIZONS]
     return pd.DataFrame(rows, columns=["learner", "seed", "horizon", "mistakes"])
 

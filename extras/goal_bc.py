@@ -92,10 +92,10 @@ class Normalizer(nn.Module):
 
     def update(self, rows: Tensor) -> None:
         var, mean = torch.var_mean(rows, dim=0, correction=0)
-        self.count += len(rows)
+        self.count.add_(len(rows))
         share, shift = len(rows) / self.count, mean - self.mean
-        self.mean += share * shift
-        self.var += share * (var - self.var + (1 - share) * shift**2)
+        self.mean.add_(share * shift)
+        self.var.add_(share * (var - self.var + (1 - share) * shift**2))
         self.std.copy_(torch.where(self.var > 1e-12, self.var.sqrt(), 1))  # 1 if constant
 
     def forward(self, x: Tensor) -> Tensor:
@@ -201,13 +201,8 @@ class Plane(gym.Env):
         return self.position.astype(np.float32), 0.0, False, False, {}
 
 
-if __name__ == "__main__":
-    sys.path.append("")  # lets module:Name find a module in the current folder
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # `kill` saves as Ctrl-C does
-    try:
-        main(tyro.cli(Args))
-    except (RunError, KeyboardInterrupt) as error:
-        sys.exit(" ".join(str(error).split()) or "interrupted")
+if "Plane-v0" not in gym.registry:
+    gym.register("Plane-v0", lambda: Plane(), max_episode_steps=40)
 
 
 class RunError(Exception):

@@ -163,7 +163,7 @@ def make_env(args: Args) -> gym.Env:
 def table_layout(env: gym.Env) -> tuple[int, Callable[[Any], int], int]:
     """The number of states, a function from an observation to its row, and the first action."""
     space, actions = env.observation_space, env.action_space
-    parts = list(space) if isinstance(space, gym.spaces.Tuple) else [space]
+    parts: list[Any] = list(space) if isinstance(space, gym.spaces.Tuple) else [space]
     if not (isinstance(actions, Discrete) and all(isinstance(part, Discrete) for part in parts)):
         raise RunError(
             f"a table needs Discrete spaces or a Tuple of them, not {space} and {actions}"

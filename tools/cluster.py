@@ -52,15 +52,14 @@ def bring_back(job: Job, results: dict[str, bytes]) -> None:
 
 def run_on_cluster(jobs: list[Job], address: str) -> Generator[tuple[Job, str], None, None]:
     """Like `run_locally`. Dask trains a run again if its worker is lost."""
-    cloudpickle.register_pickle_by_value(
-        sys.modules[__name__]
-    )  # workers need not have this package
+    cloudpickle.register_pickle_by_value(sys.modules[__name__])  # workers need not have chalkrl
     try:
         client = distributed.Client(address, timeout=10)
     except (OSError, ValueError) as error:
         raise RunError(f"cannot reach the scheduler at {address}: {error}") from None
     with client:
-        stop, futures, sent = distributed.Event(uuid.uuid4().hex), {}, {}
+        stop, futures = distributed.Event(uuid.uuid4().hex), {}
+        sent: dict[Path, distributed.Future] = {}
         try:
             for job in jobs:
                 paths, args = inputs(job.script, job.args)
@@ -68,9 +67,8 @@ def run_on_cluster(jobs: list[Job], address: str) -> Generator[tuple[Job, str], 
                 for path in {*paths.values()} - {*sent}:  # each file travels once
                     sent[path] = client.submit(bytes, path.read_bytes())
                 files = {name: sent[path] for name, path in paths.items()}
-                futures[
-                    client.submit(train_remotely, job.script, args, files, stop, pure=False)
-                ] = job
+                future = client.submit(train_remotely, job.script, args, files, stop, pure=False)
+                futures[future] = job
             for future in distributed.as_completed(futures):
                 job = futures.pop(future)
                 try:
