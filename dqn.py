@@ -51,16 +51,17 @@ class Args:
     loss: Literal["huber", "squared"] = "squared"  # Huber clips the TD error to [-1, 1]
     double_q: bool = True  # Q picks the next action and its copy values it
     n_step: int = 5  # rewards in the target before it bootstraps
-    target_network_frequency: int = 256  # C: environment steps between copies of Q
+    target_network_frequency: int = 128  # C: environment steps between copies of Q
     end_e: float = 0.05  # epsilon falls from 1 to this
     exploration_fraction: float = 0.2  # the share of the run over which it falls
-    gamma: float = 0.99  # discount
+    value_scale: float = 10.0  # Q is this times a network's output, as returns are seldom near 1
+    gamma: float = 0.995  # discount
     buffer_size: int = 1_000_000  # most transitions to keep
     batch_size: int = 128  # transitions per gradient step
     learning_starts: int = 1000  # environment steps before the first gradient step
-    train_frequency: int = 8  # environment steps per gradient step
-    num_envs: int = 8  # copies of the environment
-    learning_rate: float = 2e-3  # Adam's first step size; it decays linearly to 0
+    train_frequency: int = 16  # environment steps per gradient step
+    num_envs: int = 16  # copies of the environment
+    learning_rate: float = 3e-3  # Adam's first step size; it decays linearly to 0
     total_timesteps: int = 60_000  # most environment steps to take
     hidden: tuple[int, ...] = (64, 64)  # widths of the hidden layers
     layer_norm: bool = True  # normalise each hidden layer, which steadies bootstrapping
@@ -76,8 +77,8 @@ class Args:
         check_flags(
             self,
             fractions="gamma end_e exploration_fraction",
-            positive="n_step target_network_frequency exploration_fraction buffer_size batch_size"
-            " train_frequency num_envs learning_rate hidden eval_episodes",
+            positive="n_step target_network_frequency exploration_fraction value_scale buffer_size"
+            " batch_size train_frequency num_envs learning_rate hidden eval_episodes",
         )
         steps = self.total_timesteps - self.total_timesteps % self.num_envs
         if steps - steps % self.train_frequency <= self.learning_starts:
@@ -132,10 +133,10 @@ class QNetwork(nn.Module):
         self.to_env = ActionMap(env.action_space)
         inputs, outputs = flatdim(env.observation_space), flatdim(env.action_space)
         self.net = mlp(inputs, args.hidden, outputs, args.layer_norm)
-        self.end_e = args.end_e
+        self.scale, self.end_e = args.value_scale, args.end_e
 
     def forward(self, obs: Tensor) -> Tensor:
-        return self.net(self.normalize(obs))
+        return self.scale * self.net(self.normalize(obs))
 
     @torch.inference_mode()
     def choose(self, obs: np.ndarray, epsilon: float) -> np.ndarray:

@@ -9,8 +9,13 @@ from tools import RunError
 from .returns import Returns
 from .speed import Speed
 
+
+def parse() -> Speed | Returns:
+    return tyro.extras.subcommand_cli_from_dict({"speed": Speed, "returns": Returns})
+
+
 if __name__ == "__main__":
     try:
-        tyro.extras.subcommand_cli_from_dict({"speed": Speed, "returns": Returns}).run()
+        parse().run()
     except (RunError, KeyboardInterrupt) as error:
         sys.exit(str(error) or "interrupted")

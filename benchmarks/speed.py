@@ -98,7 +98,9 @@ class Speed:
             row: Row = {"script": case[0], "task": case[1], "ours": ours}
             for title, settings in [("Zoo", ZOO[case]), ("our settings", like_ours)]:
                 times = {
-                    f"{NAMES[peer]}, {title}": self.trial(peer, case, settings, "threshold", self.seeds)
+                    f"{NAMES[peer]}, {title}": self.trial(
+                        peer, case, settings, "threshold", self.seeds
+                    )
                     for peer in peers_of(case[0])
                 }
                 best = min(times.values())
@@ -141,7 +143,13 @@ class Speed:
         for case in self.among(cases):
             ours = self.trial("chalkrl", case, {"total_timesteps": case[2]}, "return", seeds=3)
             theirs = self.trial("sb3", case, {"steps": case[2]}, "return", seeds=3)
-            yield {"script": case[0], "task": case[1], "steps": case[2], "ours": ours, "SB3": theirs}
+            yield {
+                "script": case[0],
+                "task": case[1],
+                "steps": case[2],
+                "ours": ours,
+                "SB3": theirs,
+            }
 
     def growth(self) -> Iterator[Row]:
         """Seconds and peak MiB as the steps grow tenfold"""

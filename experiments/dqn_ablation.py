@@ -4,19 +4,20 @@ from pathlib import Path
 
 import pandas as pd
 
-import dqn
 from tools.plot import draw_runs, figure
 from tools.runs import Run
 
 from .common import THEORY, show, swept
 
-CEILING = 1 / (1 - dqn.Args.gamma)  # no true value is higher, at 1 per step
+GAMMA, COPIES = 0.99, 8
+CEILING = 1 / (1 - GAMMA)  # no true value is higher, at 1 per step
 
 
 def variants(steps: int = 40_000) -> dict[str, dict]:
-    board = dict(n_step=1, double_q=False, layer_norm=False, total_timesteps=steps)
-    no_target = dict(target_network_frequency=dqn.Args.train_frequency)  # a copy after each update
-    no_replay = dict(buffer_size=dqn.Args.num_envs)  # the latest step of each copy
+    board = dict(n_step=1, double_q=False, layer_norm=False, gamma=GAMMA, total_timesteps=steps)
+    board |= dict(num_envs=COPIES, train_frequency=COPIES, target_network_frequency=256)
+    no_target = dict(target_network_frequency=COPIES)  # a copy after each update
+    no_replay = dict(buffer_size=COPIES)  # the latest step of each copy
     return {"DQN": board, "no target network": board | no_target, "no replay": board | no_replay}
 
 

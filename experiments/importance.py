@@ -53,6 +53,6 @@ def main(out: Path) -> None:
         bias.axhline(1, **THEORY)
         bias.axhline(OLD / NEW, label="theory: 1 if exact, π̄/π for first-order", **THEORY)
         bias.set(ylabel="estimated gradient / exact gradient", title="Bias", xscale="log")
-        bias.legend(handles=bias.lines[-1:], loc="lower left")
+        bias.legend(handles=bias.lines[-1:], loc="upper left")
         for axes in (size, bias):
             axes.set_xlabel("horizon H (steps)")

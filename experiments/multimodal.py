@@ -18,6 +18,7 @@ from .common import draw_paths, final, show, task
 from .tasks import Tree
 
 LEARNERS = {"Gaussian": "bc", "autoregressive": "autoregressive_bc", "flow": "flow_bc"}
+PANELS = "expert", "Gaussian's mean", *LEARNERS
 
 
 def demonstrator(seed: int) -> Any:
@@ -34,8 +35,8 @@ def demonstrator(seed: int) -> Any:
 
 
 def measure(seeds: int = 3, updates: int = 2000) -> dict[str, list[Episode]]:
-    """200 sampled episodes for each seed, of the expert and of each learner."""
-    paths: dict[str, list[Episode]] = {name: [] for name in ["expert", *LEARNERS]}
+    """200 episodes for each seed, of the expert and of each learner. All sample but the mean."""
+    paths: dict[str, list[Episode]] = {name: [] for name in PANELS}
     for seed in range(1, seeds + 1):
         args = bc.Args(**task("Tree"), seed=seed, eval_episodes=200)
         policies = {"expert": demonstrator(seed)}
@@ -45,6 +46,7 @@ def measure(seeds: int = 3, updates: int = 2000) -> dict[str, list[Episode]]:
             policies[name] = final(script.train(settings, demos))
         for name, policy in policies.items():
             paths[name] += episodes_of(policy, args, greedy=False, stream=1)
+        paths["Gaussian's mean"] += episodes_of(policies["Gaussian"], args, greedy=True, stream=1)
     return paths
 
 
@@ -62,7 +64,7 @@ def outcomes(paths: dict[str, list[Episode]]) -> pd.DataFrame:
 def main(out: Path) -> None:
     paths = measure()
     show(table := outcomes(paths))
-    with figure(out, panels=4, size=(2.2, 3.6)) as row:
+    with figure(out, panels=5, size=(1.9, 3.3)) as row:
         for axes, color, (name, episodes) in zip(row, COLORS, paths.items()):
             draw_paths(axes, episodes[::10], color=color)
             axes.add_patch(Circle(Tree.center, Tree.radius, color="0.35", zorder=3))

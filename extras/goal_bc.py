@@ -202,7 +202,7 @@ class Plane(gym.Env):
 
 
 if "Plane-v0" not in gym.registry:
-    gym.register("Plane-v0", lambda: Plane(), max_episode_steps=40)
+    gym.register("Plane-v0", lambda: Plane(), max_episode_steps=40)  # type: ignore[arg-type]
 
 
 class RunError(Exception):

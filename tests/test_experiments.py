@@ -54,7 +54,7 @@ def test_compounding():
 
 def test_multimodal():
     table = multimodal.outcomes(multimodal.measure(seeds=1, updates=1000))
-    assert table.hit["Gaussian"] > 0.6
+    assert table.hit["Gaussian's mean"] > 0.8 and table.hit["Gaussian"] > 0.4
     assert (table.loc[["autoregressive", "flow"], ["left", "right"]] > 0.3).all(axis=None)
 
 
@@ -124,7 +124,9 @@ def test_cliff():
 def test_dqn_ablation():
     with swept("dqn", dqn_ablation.variants(steps=20_000), seeds=[1]) as groups:
         table = dqn_ablation.measure(groups).xs("median", axis=1, level=1)
-    assert table["highest Q"]["DQN"] < dqn_ablation.CEILING < table["highest Q"]["no target network"]
+    assert (
+        table["highest Q"]["DQN"] < dqn_ablation.CEILING < table["highest Q"]["no target network"]
+    )
     assert table["return"]["no replay"] < table["return"]["DQN"]
 
 

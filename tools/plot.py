@@ -38,6 +38,10 @@ def figure(out: Path, panels: int = 1, size: tuple[float, float] = (7, 4.4)) -> 
     with whole_file(out, PICTURES) as path, matplotlib.rc_context(style):
         canvas = Figure((size[0] * panels, size[1]), layout="constrained")
         yield canvas.subplots(1, panels)
+        for axis in (axis for axes in canvas.axes for axis in (axes.xaxis, axes.yaxis)):
+            if axis.get_scale() == "log":  # its own labels would need the mathematics parser
+                axis.set_major_formatter("{x:g}")
+                axis.set_minor_formatter("")
         canvas.savefig(path, dpi=100, bbox_inches="tight")
 
 
