@@ -115,7 +115,7 @@ class Normalizer(nn.Module):
     def update(self, rows: Tensor) -> None:
         var, mean = torch.var_mean(rows, dim=0, correction=0)
         self.count.add_(len(rows))
-        share, shift = len(rows) / self.count, mean - self.mean
+        share, shift = len(rows) / self.count.item(), mean - self.mean
         self.mean.add_(share * shift)
         self.var.add_(share * (var - self.var + (1 - share) * shift**2))
         self.std.copy_(torch.where(self.var > 1e-12, self.var.sqrt(), 1))  # 1 if constant

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
+from string import Template
 from typing import NamedTuple
 
 import numpy as np
@@ -65,18 +66,14 @@ class Returns:
             jobs = {r: [pool.submit(self.train, r, seed) for seed in self.seeds] for r in recipes}
             runs = {recipe: [job.result() for job in group] for recipe, group in jobs.items()}
         write_table(self.out / "returns.md", "Returns", (row(*each) for each in runs.items()))
-        draw(
-            self.out / "returns.png",
-            {r: group for r, group in runs.items() if "$" not in r.command},
-        )
+        curves = {recipe: group for recipe, group in runs.items() if "$" not in recipe.command}
+        draw(self.out / "returns.png", curves)
 
     def train(self, recipe: Recipe, seed: int) -> Run:
         folder = self.out.resolve() / recipe.name / f"seed{seed}"
         if not (folder / "summary.json").exists():
-            data, converted = (
-                shlex.quote(str(Path(p or ".").resolve())) for p in (self.data, self.out)
-            )
-            words = shlex.split(recipe.command.replace("$DATA", data).replace("$OUT", converted))
+            paths = {"DATA": Path(self.data or ".").resolve(), "OUT": self.out.resolve()}
+            words = [Template(word).substitute(paths) for word in shlex.split(recipe.command)]
             variables = dict(word.split("=", 1) for word in words[: words.index("python")])
             command = [sys.executable, *words[words.index("python") + 1 :], "--seed", str(seed)]
             subprocess.run(

@@ -97,12 +97,10 @@ class Speed:
             like_ours["normalize"] = case[0] in ("ppo", "a2c_gae")
             row: Row = {"script": case[0], "task": case[1], "ours": ours}
             for title, settings in [("Zoo", ZOO[case]), ("our settings", like_ours)]:
-                times = {
-                    f"{NAMES[peer]}, {title}": self.trial(
-                        peer, case, settings, "threshold", self.seeds
-                    )
-                    for peer in peers_of(case[0])
-                }
+                times = {}
+                for peer in peers_of(case[0]):
+                    seconds = self.trial(peer, case, settings, "threshold", self.seeds)
+                    times[f"{NAMES[peer]}, {title}"] = seconds
                 best = min(times.values())
                 row |= {**times, f"lead, {title}": f"{best / ours:.1f}×" if best < math.inf else ""}
             yield row
@@ -131,25 +129,19 @@ class Speed:
     def defaults(self) -> Iterator[Row]:
         """Returns with every library's defaults, on tasks that ours were not tuned on"""
         cases = [
-            ("ppo", "InvertedDoublePendulum-v5", 100_000),
-            ("ppo", "Reacher-v5", 100_000),
-            ("a2c_gae", "InvertedPendulum-v5", 50_000),
-            ("a2c_gae", "Reacher-v5", 50_000),
-            ("dqn", "FrozenLake-v1", 50_000),
-            ("dqn", "Taxi-v4", 100_000),
-            ("sac", "InvertedPendulum-v5", 6000),
-            ("sac", "Reacher-v5", 6000),
+            ("ppo", "InvertedDoublePendulum-v5", 60_000),
+            ("ppo", "Reacher-v5", 60_000),
+            ("a2c_gae", "InvertedPendulum-v5", 30_000),
+            ("a2c_gae", "Reacher-v5", 30_000),
+            ("dqn", "FrozenLake-v1", 30_000),
+            ("dqn", "Taxi-v4", 50_000),
+            ("sac", "InvertedPendulum-v5", 4000),
+            ("sac", "Reacher-v5", 4000),
         ]
         for case in self.among(cases):
             ours = self.trial("chalkrl", case, {"total_timesteps": case[2]}, "return", seeds=3)
             theirs = self.trial("sb3", case, {"steps": case[2]}, "return", seeds=3)
-            yield {
-                "script": case[0],
-                "task": case[1],
-                "steps": case[2],
-                "ours": ours,
-                "SB3": theirs,
-            }
+            yield dict(script=case[0], task=case[1], steps=case[2], ours=ours, SB3=theirs)
 
     def growth(self) -> Iterator[Row]:
         """Seconds and peak MiB as the steps grow tenfold"""

@@ -25,6 +25,5 @@ def write_table(out: Path, title: str, measured: Iterable[Row]) -> None:
     lines = [columns, ["---"] * len(columns), *([row.get(c, "") for c in columns] for row in rows)]
     out.parent.mkdir(parents=True, exist_ok=True)
     with open(out, "a", encoding="utf-8") as file:
-        print(
-            f"## {title}\n", *(f"| {' | '.join(line)} |" for line in lines), "", sep="\n", file=file
-        )
+        table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+        file.write(f"## {title}\n\n{table}\n")

@@ -81,9 +81,8 @@ def measure(job: Job, seed: int) -> float | tuple[float, float]:
     except Measured as result:
         return result.args[0]
     if job["measure"] == "cost":
-        return time.perf_counter() - start, resource.getrusage(
-            resource.RUSAGE_SELF
-        ).ru_maxrss / 1024  # s, MiB
+        mebibytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        return time.perf_counter() - start, mebibytes
     return judge(act, job["env_id"], 100) if job["measure"] == "return" else math.inf
 
 

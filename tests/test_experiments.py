@@ -124,9 +124,8 @@ def test_cliff():
 def test_dqn_ablation():
     with swept("dqn", dqn_ablation.variants(steps=20_000), seeds=[1]) as groups:
         table = dqn_ablation.measure(groups).xs("median", axis=1, level=1)
-    assert (
-        table["highest Q"]["DQN"] < dqn_ablation.CEILING < table["highest Q"]["no target network"]
-    )
+    highest = table["highest Q"]
+    assert highest["DQN"] < dqn_ablation.CEILING < highest["no target network"]
     assert table["return"]["no replay"] < table["return"]["DQN"]
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 import toys
 from gymnasium.spaces import Box
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from support import CLONING, FIVE, saved_run, score, short, start, toy, trained
 
@@ -100,6 +100,7 @@ def test_any_output_maps_to_a_legal_action_and_back(a, b, output, dtype):
 
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=8), st.sampled_from([0, 1000]))
+@example([47], 1000)  # in float32, 47 × (1 / 47) is not 1
 def test_running_statistics_equal_those_of_all_the_rows(sizes, offset):
     rows = torch.randn(sum(sizes), 2, generator=torch.Generator().manual_seed(0)) + offset
     rows[:, 1] = offset + 0.1
