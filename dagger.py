@@ -50,13 +50,13 @@ class Args:
     expert: str | None = None  # a run folder or module:function; by default a scripted expert
     demos: str | None = None  # an .npz file of demonstrations that D starts from
     demo_episodes: int = 4  # trajectories of the expert that D starts from, without --demos
-    rounds: int = 8  # times around the loop
+    rounds: int = 10  # times around the loop
     num_envs: int = 8  # episodes per round, one from each copy of the environment
     beta: float = 0.0  # the chance that the expert takes a step of the first round
     beta_decay: float = 0.5  # beta is multiplied by this after each round
     updates_per_round: int = 250  # gradient steps in each round
     batch_size: int = 256  # pairs per gradient step
-    learning_rate: float = 3e-3  # Adam's first step size; it decays linearly to 0
+    learning_rate: float = 5e-3  # Adam's first step size; it decays linearly to 0
     hidden: tuple[int, ...] = (64, 64)  # widths of the hidden layers
     env_id: str = "CartPole-v1"  # a Gymnasium id, or module:Name-v0 for your own
     env_kwargs: str = "{}"  # keywords for gym.make, as JSON

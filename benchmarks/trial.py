@@ -29,7 +29,7 @@ class Measured(Exception):
 def judge(act: Act, env_id: str, episodes: int) -> float:
     """The mean return from start states that are the same for every library."""
     envs = [gym.make(env_id, disable_env_checker=True) for _ in range(episodes)]
-    obs = np.array([env.reset(seed=10**6 + i)[0] for i, env in enumerate(envs)], np.float32)
+    obs = np.array([env.reset(seed=10**6 + i)[0] for i, env in enumerate(envs)])
     running, total = set(range(episodes)), 0.0
     while running:
         action = act(obs)

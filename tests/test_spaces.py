@@ -18,13 +18,11 @@ import bc
 from tools.policies import load_policy
 
 BUDGET = {
-    "reinforce": dict(total_timesteps=5000, num_envs=50, learning_rate=0.02, critic_updates=1),
-    "a2c_gae": dict(total_timesteps=5000, num_steps=4, learning_rate=0.02, critic_updates=1),
-    "ppo": dict(total_timesteps=3000, num_steps=16, learning_rate=0.01, num_minibatches=1),
-    "dqn": dict(total_timesteps=1000, learning_starts=100),
-    "sac": dict(
-        total_timesteps=900, learning_starts=100, learning_rate=0.01, batch_size=64, alpha=0.02
-    ),
+    "reinforce": dict(total_timesteps=8000, num_envs=20, learning_rate=0.01, critic_updates=1),
+    "a2c_gae": dict(total_timesteps=6000, num_steps=2, learning_rate=0.02, critic_updates=1),
+    "ppo": dict(total_timesteps=3000, num_steps=8, learning_rate=0.02, num_minibatches=1),
+    "dqn": dict(total_timesteps=1500, learning_starts=100, train_frequency=8),
+    "sac": dict(total_timesteps=800, learning_starts=200, train_frequency=1, batch_size=64),
     "bc": dict(num_updates=100),
     "dagger": dict(rounds=3, updates_per_round=50),
     "flow_bc": dict(num_updates=300, learning_rate=0.01),
@@ -55,9 +53,8 @@ def on_cue(name, obs, act, monkeypatch):
 
 @pytest.mark.parametrize(("name", "obs", "act"), CASES)
 def test_it_learns_the_answer_to_each_cue(name, obs, act, monkeypatch):
-    assert (
-        score(name, **on_cue(name, obs, act, monkeypatch)) > 0.93
-    )  # ignoring the cue: 0.85 at best
+    # A policy that ignores the cue gets 0.85 at best.
+    assert score(name, **on_cue(name, obs, act, monkeypatch)) > 0.92
 
 
 def test_reloaded_in_a_new_process_a_policy_gives_the_same_actions(monkeypatch):

@@ -34,7 +34,7 @@ ACTIONS = {
     "discrete": (Discrete(2), 0, 1),
     "offset": (Discrete(3, start=-1), -1, 1),
     "box": (Box(-1, 1, [1]), f32(-0.5), f32(0.5)),
-    "skewed": (Box(f32(2, -10), f32(3, -4)), f32(2.1, -4.6), f32(2.9, -9.4)),
+    "skewed": (Box(f32(2, -10), f32(3, -4)), f32(2.2, -5.2), f32(2.8, -8.8)),
     "matrix": (Box(0, 0.1, [2, 2], np.float64), np.full((2, 2), 0.02), 0.02 + 0.06 * np.eye(2)),
     "unbounded": (Box(-np.inf, np.inf, [1]), f32(-0.5), f32(0.5)),
     "multi": (MultiDiscrete([2, 2]), [0, 0], [1, 1]),
