@@ -443,9 +443,8 @@ def load_expert(args: Args) -> Callable[[np.ndarray], np.ndarray]:
     """--expert, as a function from flat observations [N, size] to legal actions."""
     env = make_env(args)
     name, bounds = args.expert or "the scripted expert", ActionMap(env.action_space).bounds
-    function: Any = {"CartPole-v1": cartpole_expert, "Pendulum-v1": pendulum_expert}.get(
-        args.env_id
-    )
+    scripted = {"CartPole-v1": cartpole_expert, "Pendulum-v1": pendulum_expert}
+    function: Any = scripted.get(args.env_id)
     if args.expert and Path(args.expert).is_dir():
         return load_run(Path(args.expert), env)
     if args.expert:

@@ -142,9 +142,8 @@ class FlowPolicy(nn.Module):
         """A sampled chunk [k, N, actions] for each observation."""
         o = torch.as_tensor(obs, device=self.scale.mean.device)
         if self.args.objective == "flow":
-            x = integrate(
-                self, o, torch.randn(len(o), self.size, device=o.device), self.args.euler_steps
-            )
+            x0 = torch.randn(len(o), self.size, device=o.device)
+            x = integrate(self, o, x0, self.args.euler_steps)
         else:
             x = predict(self, o)
         x = x.view(len(o), self.args.chunk_size, -1).transpose(0, 1)
@@ -468,9 +467,8 @@ def load_expert(args: Args) -> Callable[[np.ndarray], np.ndarray]:
     """--expert, as a function from flat observations [N, size] to legal actions."""
     env = make_env(args)
     name, bounds = args.expert or "the scripted expert", ActionMap(env.action_space).bounds
-    function: Any = {"CartPole-v1": cartpole_expert, "Pendulum-v1": pendulum_expert}.get(
-        args.env_id
-    )
+    scripted = {"CartPole-v1": cartpole_expert, "Pendulum-v1": pendulum_expert}
+    function: Any = scripted.get(args.env_id)
     if args.expert and Path(args.expert).is_dir():
         return load_run(Path(args.expert), env)
     if args.expert:

@@ -117,9 +117,8 @@ class GoalPolicy(nn.Module):
         self.test_goals = nn.Buffer(torch.zeros(1000, size))  # used when the user gives none
 
     def forward(self, obs: Tensor, goal: Tensor) -> Tensor:
-        return self.net(
-            torch.cat([self.normalize(obs), self.args.use_goal * self.normalize(goal)], 1)
-        )
+        goal = self.args.use_goal * self.normalize(goal)
+        return self.net(torch.cat([self.normalize(obs), goal], dim=1))
 
     def goals(self, count: int) -> np.ndarray:
         goals = self.test_goals.cpu() if self.args.goal is None else torch.tensor(self.args.goal)
@@ -130,10 +129,9 @@ class GoalPolicy(nn.Module):
 
         @torch.no_grad()
         def act(obs: np.ndarray) -> np.ndarray:
-            pair = torch.as_tensor(
-                np.array([obs, self.goals(len(obs))]), device=self.test_goals.device
-            )
-            return self.to_env(self(*pair).cpu().numpy())
+            pair = np.array([obs, self.goals(len(obs))])
+            s, g = torch.as_tensor(pair, device=self.test_goals.device)
+            return self.to_env(self(s, g).cpu().numpy())
 
         return act
 
@@ -400,9 +398,8 @@ def goal_demos(args: Args) -> tuple[Demos, np.ndarray]:
         demos = load_demos(args.demos, make_env(args))
         shape = len(episode_ends(demos)), demos.obs.shape[1]
         try:
-            return demos, np.load(args.demos)["final_observations"].reshape(shape).astype(
-                np.float32
-            )
+            final_obs = np.load(args.demos)["final_observations"].astype(np.float32)
+            return demos, final_obs.reshape(shape)
         except (KeyError, ValueError):
             raise RunError(f"{args.demos} needs final_observations of shape {shape}") from None
     if args.env_id != "Plane-v0":
@@ -415,11 +412,8 @@ def goal_demos(args: Args) -> tuple[Demos, np.ndarray]:
 def reach(policy: GoalPolicy, args: Args, greedy: bool = True) -> np.ndarray:
     """For each of some fresh episodes, whether it came within the tolerance of its goal."""
     envs, act = Envs(args, args.eval_episodes, stream=1), policy.actor(greedy)
-    obs, goals, reached = (
-        envs.restart(),
-        policy.goals(args.eval_episodes),
-        np.zeros(args.eval_episodes),
-    )
+    obs, goals = envs.restart(), policy.goals(args.eval_episodes)
+    reached = np.zeros(args.eval_episodes)
     while any(envs.running):
         obs, *_ = envs.step(act(obs))
         reached[np.linalg.norm(obs - goals, axis=1) <= args.tolerance] = 1

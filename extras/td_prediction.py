@@ -128,10 +128,8 @@ def train(args: Args) -> Iterator[tuple[np.ndarray, dict[str, float]]]:
             s, episodes = env.reset()[0], episodes + 1
         due = (term or trunc) and step - reported >= args.total_timesteps / 1000
         if due or step == args.total_timesteps:
-            yield (
-                values,
-                {"step": step, "episodes": episodes, "rms_error": rms_error(values, exact)},
-            )
+            error = rms_error(values, exact)
+            yield values, {"step": step, "episodes": episodes, "rms_error": error}
             episodes, reported = 0, step
 
 

@@ -87,9 +87,8 @@ def from_minari(source: str) -> Iterator[Episode]:
     if not (folder / "metadata.json").is_file():
         raise RunError("it is not an .npz file, a zarr store or a Minari data set on this machine")
     # Without the spaces, Minari would find them by calling whatever the file names.
-    if not {"observation_space", "action_space"} <= {
-        *json.loads((folder / "metadata.json").read_bytes())
-    }:
+    metadata = json.loads((folder / "metadata.json").read_bytes())
+    if "observation_space" not in metadata or "action_space" not in metadata:
         raise RunError("metadata.json must state observation_space and action_space")
     dataset = minari.MinariDataset(folder)
     space = dataset.observation_space

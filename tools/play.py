@@ -15,6 +15,8 @@ from .episodes import Player, steps_of
 from .files import whole_file
 from .scripts import load_script
 
+DISPLAYS = {"DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"}  # a window on Linux needs one
+
 
 def scenes(player: Player, episodes: int, mode: str) -> Iterator[Any]:
     """Yield the environment after each step, ready to render in the given mode."""
@@ -73,9 +75,7 @@ def play(
         with whole_file(out, ".gif .mp4") as path:
             film(player, episodes, path)
         print(f"saved to {out}")
-    elif sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"} & {
-        *os.environ
-    }:
+    elif sys.platform == "linux" and DISPLAYS.isdisjoint(os.environ):
         raise RunError("there is no display for a window; give --out a .gif or .mp4 file")
     else:
         for _ in scenes(player, episodes, "human"):

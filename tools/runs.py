@@ -28,10 +28,8 @@ class Run:
         path = Path(folder, "config.json")
         try:
             config = json.loads(path.read_bytes())
-            run, version = (
-                cls(Path(folder), str(config["script"]), {**config["args"]}),
-                config["format"],
-            )
+            run = cls(Path(folder), str(config["script"]), {**config["args"]})
+            version = config["format"]
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise RunError(f"{folder} is not a run folder: config.json: {error}") from None
         if version != FORMAT:
