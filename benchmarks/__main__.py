@@ -1,4 +1,4 @@
-"""`python -m benchmarks speed` and `python -m benchmarks returns`."""
+"""`python -m benchmarks speed`, `returns` or `commands`."""
 
 import sys
 
@@ -6,12 +6,14 @@ import tyro
 
 from tools import RunError
 
+from .commands import Commands
 from .returns import Returns
 from .speed import Speed
 
 
-def parse() -> Speed | Returns:
-    return tyro.extras.subcommand_cli_from_dict({"speed": Speed, "returns": Returns})
+def parse() -> Speed | Returns | Commands:
+    choices = {"speed": Speed, "returns": Returns, "commands": Commands}
+    return tyro.extras.subcommand_cli_from_dict(choices)
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ def idle(function):
 
 
 def parse(line):
-    words = shlex.split(line, comments=True)
+    words = shlex.split(line.removesuffix(" --help"), comments=True)
     match words[words.index("python") :] if "python" in words else words:
         case ["chalkrl", name, *rest] if name in ALL:
             tyro.cli(load_script(name).Args, args=rest)

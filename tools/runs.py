@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import json
 from collections.abc import Iterable
@@ -71,17 +72,19 @@ def find_runs(paths: Iterable[Path]) -> list[Run]:
 
 def group_runs(runs: list[Run]) -> dict[str, list[Run]]:
     """Runs that differ only in their seed, under a label of what sets them apart from the rest."""
+    scripts = {run.script for run in runs}
 
-    def varies(key: str, among: list[Run]) -> bool:
-        return any(run.args.get(key) != among[0].args.get(key) for run in among)
+    @functools.cache
+    def varies(key: str, script: str) -> bool:
+        shared = key in ("env_id", "env_kwargs")  # these are compared across scripts too
+        values = [run.args.get(key) for run in runs if shared or run.script == script]
+        return any(value != values[0] for value in values)
 
     groups: dict[str, list[Run]] = {}
     for run in runs:
-        siblings = [other for other in runs if other.script == run.script]
-        words = [run.script] if len(siblings) < len(runs) else []
+        words = [run.script] if len(scripts) > 1 else []
         for key, value in run.args.items():
-            among = runs if key in ("env_id", "env_kwargs") else siblings
-            if key not in ("seed", "run_dir", "eval_episodes") and varies(key, among):
+            if key not in ("seed", "run_dir", "eval_episodes") and varies(key, run.script):
                 words.append(f"{key}={value}")
         groups.setdefault(", ".join(words) or run.script, []).append(run)
     return groups
