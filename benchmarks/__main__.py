@@ -12,8 +12,9 @@ from .speed import Speed
 
 
 def parse() -> Speed | Returns | Commands:
-    choices = {"speed": Speed, "returns": Returns, "commands": Commands}
-    return tyro.extras.subcommand_cli_from_dict(choices)
+    return tyro.extras.subcommand_cli_from_dict(
+        {"speed": Speed, "returns": Returns, "commands": Commands}
+    )
 
 
 if __name__ == "__main__":
