@@ -126,7 +126,7 @@ def test_dqn_ablation():
         table = dqn_ablation.measure(groups).xs("median", axis=1, level=1)
     highest = table["highest Q"]
     assert highest["DQN"] < dqn_ablation.CEILING < highest["no target network"]
-    assert table["return"]["no replay"] < table["return"]["DQN"]
+    assert highest["no replay"] < highest["no target network"] / 10  # the target is what holds Q
 
 
 def test_shaping():

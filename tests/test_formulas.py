@@ -188,8 +188,8 @@ def test_the_tuned_temperature_brings_the_entropy_to_its_goal():
     settings = dict(
         **toy("sac", "Cue", act="skewed"), hidden=(16,), learning_starts=100, batch_size=64
     )
-    rows = trained("sac", total_timesteps=2500, learning_rate=0.01, **settings)[1]
-    assert rows[-1]["entropy"] == pytest.approx(-2, abs=0.4)
+    rows = trained("sac", total_timesteps=3000, train_frequency=2, **settings)[1]
+    assert np.mean([row["entropy"] for row in rows[-4:]]) == pytest.approx(-2, abs=0.3)
     assert trained("sac", total_timesteps=200, autotune=False, **settings)[1][-1]["alpha"] == 0.2
 
 
