@@ -130,7 +130,7 @@ class SquashedPolicy(nn.Module):
     def __init__(self, env: gym.Env, args: Args) -> None:
         super().__init__()
         space = env.action_space
-        if not isinstance(space, Box) or np.abs([space.low, space.high]).max() > np.float32(1e30):
+        if not isinstance(space, Box) or np.abs([space.low, space.high]).max() >= np.float32(1e30):
             raise RunError(f"SAC needs a Box of actions with finite bounds, not {space}")
         self.normalize = Normalizer(flatdim(env.observation_space))
         self.to_env = ActionMap(space)

@@ -108,7 +108,7 @@ class BinnedPolicy(nn.Module):
     def __init__(self, env: gym.Env, args: Args) -> None:
         super().__init__()
         space, size = env.action_space, flatdim(env.observation_space)
-        if not isinstance(space, Box) or np.abs([space.low, space.high]).max() > np.float32(1e30):
+        if not isinstance(space, Box) or np.abs([space.low, space.high]).max() >= np.float32(1e30):
             raise RunError(f"bins need a Box of actions with finite bounds, not {space}")
         self.normalize, self.to_env = Normalizer(size), ActionMap(space)
         self.centers = nn.Buffer(torch.linspace(-1, 1, args.bins))
