@@ -12,9 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
+from . import ROOT
 from .table import Row, write_table
-
-ROOT = Path(__file__).parent.parent
 
 # Each command, what its size counts, and a small and a large size.
 CASES = [

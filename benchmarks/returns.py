@@ -19,9 +19,8 @@ from tools.plot import draw_runs, figure
 from tools.policies import load_policy
 from tools.runs import Run
 
+from . import ROOT
 from .table import Row, write_table
-
-ROOT = Path(__file__).parent.parent
 
 
 class Recipe(NamedTuple):

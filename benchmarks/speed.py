@@ -17,11 +17,11 @@ from tools import RunError
 from tools.runs import Run
 from tools.scripts import script_path
 
+from . import ROOT
 from .cases import CARTPOLE, CHEETAH, OURS, PENDULUM, ZOO, Settings, equal_settings, in_peer_terms
 from .table import Row, write_table
 from .trial import SOLVED
 
-ROOT = Path(__file__).parent.parent
 NAMES = {"sb3": "SB3", "sbx": "SBX", "imitation": "imitation"}
 Measure = Literal["whole", "threshold", "rate", "defaults", "growth"]
 
