@@ -41,6 +41,8 @@ def main(name: tyro.conf.Positional[Name | Literal["all"]], out: Path = Path("ru
 
 
 if __name__ == "__main__":
+    # Redirected output on Windows is cp1252, which has no Greek letters.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         tyro.cli(main)
     except (RunError, KeyboardInterrupt) as error:
