@@ -1,424 +1,838 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.10", "numpy>=2", "gymnasium>=1.4", "tyro>=1"]
+# dependencies = ["torch>=2.10", "numpy>=2", "gymnasium>=1.4", "tyro>=1.0.2"]
 # ///
 """Deep Q-learning (DQN).
 
-Regress Q on a bootstrapped target, made stable by sampling old transitions
-and by computing the target with a copy of Q that seldom changes.
+Learn Q(s, a), the return to expect from action a in state s, by regression on a target y that
+is built from Q itself. Two things keep that stable: training on old transitions from a replay
+buffer, and making y with a target network Q̄, a copy of Q that seldom changes. Below, γ is the
+discount, s′ the next state, and term is 1 at a true ending but 0 at a time limit.
 
-    1. Act ε-greedily, with ε annealed.
-    2. Store the transition in the replay buffer.
+    1. Act ε-greedily: at random with probability ε, which falls over the run.
+    2. Store the transition (s, a, r, s′, term) in the replay buffer.
     3. Sample a minibatch uniformly.
     4. y = r + γ(1−term)·max_a′ Q̄(s′, a′).
-    5. Descend the Huber (or squared) loss of y − Q(s, a).
+    5. Descend the Huber or squared loss of y − Q(s, a).
     6. Every C steps, Q̄ ← Q.
 
+The defaults add double Q-learning and n-step targets. The second command is the plain algorithm.
+
     python dqn.py
-    python dqn.py --no-double-q --n-step 1
-    python dqn.py --env-id Acrobot-v1 --loss huber
+    python dqn.py --no-double-q --n-step 1 --loss huber --no-layer-norm
+    python dqn.py --env-id Acrobot-v1
 """
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import csv
+import importlib
+import io
 import itertools
 import json
 import math
+import multiprocessing
+import random
 import re
 import signal
 import sys
 import time
 import uuid
+import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from types import SimpleNamespace
+from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 import gymnasium as gym
 import numpy as np
 import torch
 import tyro
-from gymnasium.spaces import Box, Discrete, flatdim
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple, flatdim
 from torch import Tensor, nn
+from torch.optim.adam import adam
 
 
 @dataclass
 class Args:
     """Learn action values by deep Q-learning."""
 
-    loss: Literal["huber", "squared"] = "squared"  # Huber clips the TD error to [-1, 1]
-    double_q: bool = True  # Q picks the next action and its copy values it
-    n_step: int = 5  # rewards in the target before it bootstraps
+    loss: Literal["huber", "squared"] = "squared"  # Huber clips the TD error at one unit of Q
+    double_q: bool = True  # Q picks the next action, and the target network values it
+    n_step: int = 5  # n: rewards in the target before it bootstraps
     target_network_frequency: int = 128  # C: environment steps between copies of Q
     end_e: float = 0.05  # epsilon falls from 1 to this
     exploration_fraction: float = 0.2  # the share of the run over which it falls
-    value_scale: float = 10.0  # Q is this times a network's output, as returns are seldom near 1
     gamma: float = 0.995  # discount
-    buffer_size: int = 1_000_000  # most transitions to keep
+    buffer_size: int = 1_000_000  # most steps to keep
     batch_size: int = 128  # transitions per gradient step
     learning_starts: int = 1000  # environment steps before the first gradient step
     train_frequency: int = 16  # environment steps per gradient step
-    num_envs: int = 16  # copies of the environment
+    num_envs: int = 16  # environments that run side by side
     learning_rate: float = 3e-3  # Adam's first step size; it decays linearly to 0
     total_timesteps: int = 60_000  # most environment steps to take
     hidden: tuple[int, ...] = (64, 64)  # widths of the hidden layers
     layer_norm: bool = True  # normalise each hidden layer, which steadies bootstrapping
+    value_scale: float = 10.0  # units of Q per network output; a unit is a typical TD error
     env_id: str = "CartPole-v1"  # a Gymnasium id, or module:Name-v0 for your own
-    env_kwargs: str = "{}"  # keywords for gym.make, as JSON
+    env_kwargs: Any = "{}"  # keywords for gym.make, as JSON; in Python a dict serves too
+    wrappers: tuple[str, ...] = ()  # module:callable names, which wrap each environment in turn
+    vectorization: Literal["sync", "async"] = "sync"  # async gives each environment a process
     seed: int = 1  # the same seed gives the same run on the CPU
     eval_episodes: int = 100  # fresh episodes that score the final policy
     device: Literal["cpu", "cuda"] = "cpu"  # where the networks run
+    threads: int = 1  # CPU threads; more than one helps only with pictures or wide networks
     bfloat16: bool = False  # coarser matrix products: faster for wide networks on a recent CPU
     run_dir: str | None = None  # where the results go; by default a new folder under runs/
 
     def __post_init__(self) -> None:
-        check_flags(
-            self,
-            fractions="gamma end_e exploration_fraction",
-            positive="n_step target_network_frequency exploration_fraction value_scale buffer_size"
-            " batch_size train_frequency num_envs learning_rate hidden eval_episodes",
-        )
-        steps = self.total_timesteps - self.total_timesteps % self.num_envs
-        if steps - steps % self.train_frequency <= self.learning_starts:
-            raise RunError("--total-timesteps leaves no gradient step after --learning-starts")
+        check_args(self)
+
+
+def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0) -> Reports:
+    """Yield the Q-network and its metrics about every 500 steps, once learning has started."""
+    set_up_torch(args)
+    with open_envs(args, envs) as envs:
+        q = QNetwork(spaces(args, envs), args).to(args.device)
+        q_bar = copy.deepcopy(q)
+        # Departure: Q and Q̄ scale their outputs by the same statistics of the rewards so far,
+        # so that the size of the rewards does not matter.
+        q_bar.units = q.units
+        optimizer, buffer, loss = Adam(q), ReplayBuffer(args, envs), None
+        envs.steps = checkpoint(policy=q, q_bar=q_bar, optimizer=optimizer, buffer=buffer)
+
+        while envs.steps + envs.num_envs <= args.total_timesteps:
+            progress = envs.steps / args.total_timesteps
+            optimizer.anneal(args.learning_rate, progress)
+            obs, steps_before = envs.obs, envs.steps
+
+            # 1. Act ε-greedily.
+            epsilon = max(args.end_e, 1 - (1 - args.end_e) * progress / args.exploration_fraction)
+            action = epsilon_greedy(q, obs, epsilon)
+            next_obs, reward, term, _, _ = envs.step(q.to_env(action))
+
+            # 2. Store the transition. Gymnasium spends a step on resetting after each episode, and
+            # that step is not `real`. The statistics of observations and rewards then follow.
+            buffer.add(obs, action, reward, next_obs, term, envs.real)
+            buffer.update_statistics(q.normalize, q.units)
+
+            # Each environment took a step, so we check the schedules once for each.
+            for t in range(steps_before + 1, envs.steps + 1):
+                if t > args.learning_starts and t % args.train_frequency == 0:
+                    # 3. Sample a minibatch uniformly.
+                    batch = sample_n_steps(buffer, args)
+
+                    # 4. y = r + γ(1−term)·max_a′ Q̄(s′, a′). Over n steps, r stands for the sum
+                    # Σ_{k<n} γᵏ r_{t+k}, s′ for s_{t+n}, and γ becomes γⁿ.
+                    future = next_value(q, q_bar, batch.next_obs, args.double_q)
+                    y = batch.reward + args.gamma**batch.n * (1 - batch.term) * future
+
+                    # 5. Descend the loss of y − Q(s, a).
+                    loss, value = optimizer.descend(td_loss, q, batch, y, args.loss)
+
+                # 6. Every C steps, Q̄ ← Q.
+                if t % args.target_network_frequency == 0:
+                    q_bar.load_state_dict(q.state_dict())
+
+            if loss is not None and report_due(envs, every=500):
+                optimizer.check(envs.steps)
+                metrics = {"loss": (loss * q.units.unit**2).item(), "mean_q": value.mean().item()}
+                yield q, envs.report() | metrics | {"epsilon": epsilon}
+
+
+@torch.inference_mode()
+def epsilon_greedy(q: QNetwork, obs: Any, epsilon: float) -> np.ndarray:
+    """A random action with probability ε, and otherwise the one of highest value."""
+    s = q.normalize.tensor(obs)
+    values = q(s)  # [N, actions]
+    explore = torch.rand(len(s), device=s.device) < epsilon
+    # The argmax of random scores is a uniformly random action, among those that are allowed.
+    random_action = q.allowed(torch.rand_like(values), s).argmax(1)
+    return torch.where(explore, random_action, values.argmax(1)).cpu().numpy()
+
+
+@torch.no_grad()
+def next_value(q: QNetwork, q_bar: QNetwork, next_obs: Tensor, double_q: bool) -> Tensor:
+    """max_a′ Q̄(s′, a′), or for double Q-learning Q̄(s′, argmax_a′ Q(s′, a′)).
+
+    A max over noisy values overestimates, unless one network chooses and the other values.
+    """
+    if not double_q:
+        return q_bar(next_obs).amax(1)
+    best = q(next_obs).argmax(1, keepdim=True)
+    return q_bar(next_obs).gather(1, best).squeeze(1)
+
+
+def td_loss(q: QNetwork, batch: Transitions, y: Tensor, kind: str) -> tuple[Tensor, Tensor]:
+    """Return the loss ½δ², for δ = y − Q(s, a), and Q(s, a). Huber's is straight beyond |δ| = 1.
+
+    Departure: Huber's is not the default, because where errors far exceed 1 it fits the median
+    target rather than the mean, and so overlooks rare disasters.
+    """
+    value = q(batch.obs).gather(1, batch.action[:, None]).squeeze(1)
+    delta = (y - value) / q.units.unit  # The unit is the size of a typical TD error.
+    if kind == "huber":
+        return nn.functional.huber_loss(delta, torch.zeros_like(delta)), value
+    return delta.square().mean() / 2, value
+
+
+class QNetwork(nn.Module):
+    """Q(s, ·), with one output per action. The policy is its argmax."""
+
+    greedy = True  # Whether `actor` takes the best action, unless it is told otherwise.
+
+    def __init__(self, env: Any, args: Args) -> None:
+        super().__init__()
+        if not isinstance(env.action_space, Discrete):
+            raise RunError(f"DQN needs Discrete actions, not {env.action_space}")
+        self.normalize, self.allowed = Encoder(env.observation_space), Choices(env)
+        self.net = mlp(self.normalize.size, args.hidden, flatdim(env.action_space), args.layer_norm)
+        self.to_env, self.units = ActionMap(env.action_space), RewardUnits(args.gamma)
+        self.scale, self.end_e = args.value_scale, args.end_e
+
+    def forward(self, obs: Tensor) -> Tensor:
+        values = self.units(self.scale * self.net(self.normalize(obs)))
+        return self.allowed(values, obs)
+
+    def actor(self, greedy: bool | None = None) -> Act:
+        """A function from a batch of observations to the environment's actions."""
+        greedy = self.greedy if greedy is None else greedy
+        return lambda obs: self.to_env(epsilon_greedy(self, obs, 0 if greedy else self.end_e))
+
+
+# ------------------------- Plumbing: nothing below this line is on a slide ------------------------
+
+
+def check_args(args: Args) -> None:
+    positive = "n_step target_network_frequency exploration_fraction value_scale buffer_size"
+    positive += " batch_size train_frequency num_envs learning_rate hidden eval_episodes threads"
+    check_flags(args, positive, "gamma end_e exploration_fraction", at_least_0="learning_starts")
+    check_budget(args)
+
+
+class Transitions(NamedTuple):
+    """A minibatch. Each of its transitions spans n steps, or fewer where its episode ends."""
+
+    obs: Tensor
+    action: Tensor
+    reward: Tensor  # Σ_{k<n} γᵏ r_{t+k}
+    next_obs: Tensor  # s_{t+n}
+    term: Tensor
+    n: Tensor
+
+
+def sample_n_steps(buffer: ReplayBuffer, args: Args) -> Transitions:
+    k = np.arange(args.n_step + 1)[:, None]
+    number = buffer.draw(args.batch_size) + k * buffer.stride  # [n + 1, B]
+    i = number % buffer.size
+    usable = buffer.real[i] & (number < buffer.count) & (k < args.n_step)
+    n, each = usable.argmin(0), np.arange(args.batch_size)  # The first step that is not usable.
+    reward = np.where(k < n, args.gamma**k * buffer.reward[i], 0).sum(0)
+    reward, term, steps = np.array([reward, buffer.term[i[n - 1, each]], n], np.float32)
+    obs, next_obs = buffer.obs.take(i[0], 0), buffer.obs.take(i[n, each], 0)
+    fields = obs, buffer.action[i[0]], reward, next_obs, term, steps
+    return Transitions(*(torch.as_tensor(field, device=args.device) for field in fields))
+
+
+Act = Callable[[Any], np.ndarray]  # From a batch of observations to a batch of actions.
+
+
+Reports = Iterator[tuple[Any, dict[str, Any]]]  # What `train` yields: the policy and its metrics.
 
 
 def mlp(
-    inputs: int, hidden: tuple[int, ...], outputs: int, layer_norm: bool = False
+    inputs: int, hidden: tuple[int, ...], outputs: int, norm: bool = False, spread: float = 1e-3
 ) -> nn.Sequential:
-    """A ReLU network whose outputs start near zero."""
-    sizes = [inputs, *hidden]
-    net = nn.Sequential()
+    """A ReLU network whose outputs start near zero, as its last weights have a small `spread`."""
+    sizes, net = [inputs, *hidden], nn.Sequential()
     for fan_in, fan_out in itertools.pairwise(sizes):
-        norm = [nn.LayerNorm(fan_out)] if layer_norm else []
-        net.extend([nn.Linear(fan_in, fan_out), *norm, nn.ReLU(inplace=True)])
+        layer_norm = [nn.LayerNorm(fan_out)] if norm else []
+        net.extend([nn.Linear(fan_in, fan_out), *layer_norm, nn.ReLU(inplace=True)])
     last = nn.Linear(sizes[-1], outputs)
-    nn.init.normal_(last.weight, std=1e-3)
+    nn.init.normal_(last.weight, std=spread)
     nn.init.zeros_(last.bias)
     return net.append(last)
 
 
 class Normalizer(nn.Module):
-    """Standardises each column by the mean and deviation of all the rows given to `update`."""
+    """Standardises each column by the statistics of all the rows given to `update`."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, space: gym.Space) -> None:
         super().__init__()
-        self.count = nn.Buffer(torch.tensor(0))
-        self.mean = nn.Buffer(torch.zeros(size))
-        self.var = nn.Buffer(torch.zeros(size))
-        self.std = nn.Buffer(torch.ones(size))
+        box: Any = gym.spaces.flatten_space(space)
+        precise = box.dtype == np.float64 or box.dtype.kind in "iu" and box.high.max() > 2**24
+        zeros = torch.zeros(box.shape, dtype=torch.float64 if precise else torch.float32)
+        self.space, self.size, self.count = space, len(zeros), nn.Buffer(torch.tensor(0))
+        self.mean, self.std = nn.Buffer(zeros), nn.Buffer(zeros + 1)
+        self.var = nn.Buffer(zeros.double() * 0)
+        self.low = nn.Buffer(zeros + math.inf, persistent=False)
+        self.high = nn.Buffer(zeros - math.inf, persistent=False)
+
+    def tensor(self, obs: Any) -> Tensor:
+        return torch.as_tensor(as_rows(self.space, obs), device=self.mean.device)
 
     def update(self, rows: Tensor) -> None:
-        var, mean = torch.var_mean(rows, dim=0, correction=0)
+        rows = rows.to(self.mean.dtype)
+        var, mean = torch.var_mean(rows.double(), dim=0, correction=0)
         self.count.add_(len(rows))
         share, shift = len(rows) / self.count.item(), mean - self.mean
         self.mean.add_(share * shift)
         self.var.add_(share * (var - self.var + (1 - share) * shift**2))
-        self.std.copy_(torch.where(self.var > 1e-12, self.var.sqrt(), 1))  # 1 if constant
+        # A rare value widens the deviation, so that the clip never merges values that were seen.
+        self.low.clamp_(max=rows.amin(0))
+        self.high.clamp_(min=rows.amax(0))
+        reach = torch.maximum(self.high - self.mean, self.mean - self.low)
+        self.std.copy_(torch.where(self.var > 0, self.var.sqrt().maximum(reach / 10), 1))
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) / self.std).clamp(-10, 10)
+        mean = self.mean
+        return (x.to(mean.dtype) - mean).div_(self.std).clamp_(-10, 10).float()
 
 
-class QNetwork(nn.Module):
-    """Q(s, ·): one output per action. The policy is its argmax."""
+class Encoder(Normalizer):
+    """Standardises observations, and passes a picture among them through convolutions."""
 
-    def __init__(self, env: gym.Env, args: Args) -> None:
-        super().__init__()
-        if not isinstance(env.action_space, Discrete):
-            raise RunError(f"DQN needs Discrete actions, not {env.action_space}")
-        self.normalize = Normalizer(flatdim(env.observation_space))
-        self.to_env = ActionMap(env.action_space)
-        inputs, outputs = flatdim(env.observation_space), flatdim(env.action_space)
-        self.net = mlp(inputs, args.hidden, outputs, args.layer_norm)
-        self.scale, self.end_e = args.value_scale, args.end_e
+    def __init__(self, space: gym.Space) -> None:
+        super().__init__(space)
+        self.pixels: Any = None
+        for _, part, columns in entries(space):
+            shape = part.shape if isinstance(part, Box) and part.dtype in ("uint8", "bool") else ()
+            axes = [i for i in range(len(shape) - 1) if min(shape[i : i + 2]) >= 7]
+            if axes and not self.pixels:  # Height and width are the neighbours nearest in size.
+                i = min(axes, key=lambda i: abs(shape[i] - shape[i + 1]))
+                self.shape = math.prod(shape[:i]), *shape[i : i + 2], math.prod(shape[i + 2 :])
+                self.pixels, channels = columns, self.shape[0] * self.shape[3]
+                self.conv = nn.Sequential(nn.Conv2d(channels, 16, 3), nn.ReLU(inplace=True))
+                if min(shape[i : i + 2]) >= 32:
+                    self.conv[0] = nn.Conv2d(channels, 16, 8, stride=4)
+                    self.conv.extend([nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(inplace=True)])
+                self.std[columns] = max(part.high.max() / 4, 0.25)
+                self.size = self(torch.zeros(1, self.size)).shape[1]
+
+    def update(self, rows: Tensor) -> None:
+        super().update(rows[:: 1 + len(rows) // 64] if self.pixels else rows)  # A sample will do.
+        if self.pixels:  # All pixels share a scale, so that a shape looks the same everywhere.
+            brightest = rows[:, self.pixels].max().clamp(min=1)
+            self.std[self.pixels] = self.high[self.pixels].clamp_(min=brightest) / 4
 
     def forward(self, obs: Tensor) -> Tensor:
-        return self.scale * self.net(self.normalize(obs))
+        x = super().forward(obs)
+        if not self.pixels:
+            return x
+        picture = x[..., self.pixels].reshape(-1, *self.shape).movedim(4, 1).flatten(1, 2)
+        seen = self.conv(picture).reshape(*x.shape[:-1], -1)
+        return torch.cat([x[..., : self.pixels.start], seen, x[..., self.pixels.stop :]], -1)
 
-    @torch.inference_mode()
-    def choose(self, obs: np.ndarray, epsilon: float) -> np.ndarray:
-        """The best action or, with probability ε, a random one."""
-        q = self(torch.as_tensor(obs, device=self.normalize.mean.device)).cpu()
-        explore = torch.rand(len(q), 1) < epsilon
-        return torch.where(explore, torch.rand_like(q), q).argmax(-1).numpy()
 
-    def actor(self, greedy: bool = True) -> Callable[[np.ndarray], np.ndarray]:
-        """A function from flat float32 observations [N, size] to the environment's actions."""
-        return lambda obs: self.to_env(self.choose(obs, 0 if greedy else self.end_e))
+def entries(space: Any) -> Iterator[tuple[str, Any, slice]]:
+    """The name, space and columns of each entry of a Dict. Any other space is a single entry."""
+    start = 0
+    for name, part in space.items() if isinstance(space, Dict) else [("", space)]:
+        yield name, part, slice(start, start + flatdim(part))
+        start += flatdim(part)
+
+
+def as_rows(space: Any, obs: Any) -> np.ndarray:
+    """A batch of observations as rows in their own dtype, laid out as by `gym.spaces.flatten`."""
+    if isinstance(space, Dict | Tuple) and isinstance(obs, dict | tuple):
+        keys = space.keys() if isinstance(space, Dict) else range(len(space))
+        return np.hstack([as_rows(space[key], obs[key]) for key in keys])
+    if isinstance(obs, np.ndarray) and obs.size == len(obs) * flatdim(space):
+        return obs.reshape(len(obs), -1)
+    one_hot = isinstance(space, Discrete | MultiDiscrete)
+    return np.array([gym.spaces.flatten(space, o) for o in obs], bool if one_hot else None)
+
+
+class ActionMap(nn.Module):
+    """Turns the network's action, indices or a vector around [-1, 1], into a legal one."""
+
+    def __init__(self, space: Any) -> None:
+        super().__init__()
+        self.discrete = isinstance(space, Discrete | MultiDiscrete)
+        if self.discrete:
+            low = self.center = np.array(space.start, np.int64)
+            high = np.array(low + (space.n if isinstance(space, Discrete) else space.nvec) - 1)
+            self.radius, self.bounded = np.array(1), np.array(False)
+        elif isinstance(space, Box) and space.low.dtype.kind == "f":
+            low, high = space.low, space.high
+            self.bounded = np.maximum(abs(low), abs(high)) < np.float32(1e30)
+            self.center = (np.where(self.bounded, high, 1) + np.where(self.bounded, low, -1)) / 2
+            self.radius = np.where(self.bounded, high, 1) - self.center
+        else:
+            kinds = "Discrete, MultiDiscrete or a Box of floats"
+            hint = "for MultiBinary, add --wrappers chalkrl.tools.wrappers:BinaryActions"
+            raise RunError(f"actions must be {kinds}, not {space} ({hint})")
+        self.bounds, self.dtype = (low, high), space.dtype
+        self.low, self.high = nn.Buffer(torch.tensor(low)), nn.Buffer(torch.tensor(high))
+
+    def forward(self, action: np.ndarray, squashed: Any = None) -> np.ndarray:
+        low, high = self.bounds
+        action = action.reshape(-1, *low.shape)
+        if squashed is not None:
+            action = np.where(self.bounded, np.tanh(action), action)
+        action = self.center + self.radius * action
+        return np.minimum(np.maximum(action, low), high).astype(self.dtype)
+
+
+class Choices:
+    """Gives forbidden actions the lowest score, and each part of a MultiDiscrete its own row."""
+
+    def __init__(self, env: Any) -> None:
+        actions, self.mask = env.action_space, None
+        self.sizes = actions.nvec if isinstance(actions, MultiDiscrete) else None
+        for name, part, columns in entries(env.observation_space):
+            if name == "action_mask" and not isinstance(actions, Box):
+                self.mask = columns
+                if flatdim(part) != flatdim(actions):
+                    raise RunError(f"action_mask, {part}, needs one flag per choice of {actions}")
+
+    def __call__(self, scores: Tensor, obs: Tensor) -> Tensor:
+        if self.mask:  # A state that allows nothing is the end of an episode, and stays unmasked.
+            allowed = obs[..., self.mask] != 0
+            forbidden = ~allowed & allowed.any(-1, keepdim=True)
+            scores = scores.masked_fill(forbidden, torch.finfo(scores.dtype).min)
+        if self.sizes is None:
+            return scores
+        parts = scores.movedim(-1, 0).split(self.sizes.ravel().tolist())
+        rows = nn.utils.rnn.pad_sequence(list(parts), batch_first=True, padding_value=-math.inf)
+        return rows.movedim((0, 1), (-2, -1)).unflatten(-2, self.sizes.shape)
+
+
+class RewardUnits(nn.Module):
+    """Turns a network's output into reward units, by the statistics of the rewards so far."""
+
+    def __init__(self, gamma: float) -> None:
+        super().__init__()
+        self.gamma, self.seen = gamma, Normalizer(Box(-np.inf, np.inf, [2], np.float64))
+        self.only_reward: float | None = None  # While all rewards are equal, the unit is a guess.
+        self.center, self.unit = nn.Buffer(torch.tensor(0.0)), nn.Buffer(torch.tensor(1.0))
+
+    def update(self, reward: np.ndarray, term: np.ndarray) -> None:
+        """Centre on a first guess at all values. The unit is the typical TD error it leaves."""
+        self.seen.update(self.seen.tensor(np.stack([reward, term], axis=1)))
+        (mean, ending), variance = self.seen.mean.tolist(), self.seen.var[0].item()
+        center = guess_value(mean, variance, ending, self.gamma)
+        error = mean**2 if center == 0 else ending * center**2
+        self.only_reward = None if variance else mean
+        self.center.fill_(center)
+        self.unit.fill_(math.sqrt(variance + error) or abs(mean) or 1)
+
+    def is_surprised(self, reward: Any) -> bool:
+        """Whether these rewards give the first hint of a unit, which must then be used at once."""
+        return self.only_reward is not None and bool((reward != self.only_reward).any())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.center + self.unit * x
+
+
+def guess_value(mean: float, variance: float, ending: float, gamma: float) -> float:
+    """The value of getting the mean reward at every step, given the chance of a true ending.
+
+    Where costs may be escaped by ending, or have not varied yet, the hopeful guess 0 explores more.
+    """
+    value = mean / (1 - gamma * (1 - ending) or 1)
+    return max(value, 0) if ending or not variance else value
+
+
+class Adam:
+    """Adam through torch's function. Its class takes a second to import, and cannot be compiled."""
+
+    def __init__(self, *models: Any, eps: float = 1e-12, max_norm: float | None = None) -> None:
+        self.weights = [w for m in models for w in ([m] if torch.is_tensor(m) else m.parameters())]
+        self.means = [torch.zeros_like(w) for w in self.weights]
+        self.squares = [torch.zeros_like(w) for w in self.weights]
+        self.counts = [w.new_zeros(()) for w in self.weights]
+        self.rate, self.max_norm = self.weights[0].new_zeros(()), max_norm
+        self.options: Any = dict(beta1=0.9, beta2=0.999, eps=eps, fused=True)
+        self.options |= dict(weight_decay=0, amsgrad=False, maximize=False)
+
+    def anneal(self, first_rate: float, progress: float) -> None:
+        """Lower the step size linearly to 0, as the run's progress goes from 0 to 1."""
+        self.rate.fill_(first_rate * (1 - progress))
+
+    def descend(self, loss_function: Callable, *inputs: Any) -> Any:
+        """Take one step down a loss. Returns what the function does: the loss, and any extras."""
+        result = loss_function(*inputs)
+        loss = result[0] if isinstance(result, tuple) else result
+        grads = torch.autograd.grad(loss, self.weights, materialize_grads=True)
+        if self.max_norm:
+            shrink = (self.max_norm / nn.utils.get_total_norm(grads, foreach=True)).clamp(max=1)
+            grads = tuple(g * shrink for g in grads)
+        state: Any = [g.contiguous() for g in grads], self.means, self.squares, [], self.counts
+        with torch.no_grad():
+            adam(self.weights, *state, lr=self.rate, **self.options)
+        return result
+
+    def check(self, step: int) -> None:
+        check_finite(step, network=nn.utils.parameters_to_vector(self.weights).sum().item())
 
 
 class ReplayBuffer:
-    """The latest transitions, in a ring. A copy's next step lies `num_envs` places further on."""
+    """The latest steps, in a ring. An environment's next step lies `num_envs` places further on.
 
-    def __init__(self, args: Args) -> None:
+    An observation is stored once, and serves as one step's s′ and the next one's s.
+    """
+
+    def __init__(self, args: Args, envs: Monitor) -> None:
+        self.stride, self.rng = envs.num_envs, np.random.default_rng(args.seed)
         capacity = min(args.buffer_size, args.total_timesteps)
-        self.size = max(capacity - capacity % args.num_envs, args.num_envs)
-        self.fields: list[np.ndarray] = []
-        self.count = 0  # transitions ever added
-        self.shown = 0  # how many of them are in the observation statistics
-        self.rng = np.random.default_rng(args.seed)
+        self.size = (max(capacity // self.stride, 1) + 1) * self.stride  # The last s′ needs room.
+        self.count = self.shown = 0  # The steps ever added, and those that the statistics know.
+        space = envs.single_action_space
+        action = np.int64 if isinstance(space, Discrete) else (np.float32, [flatdim(space)])
+        try:
+            self.obs = np.zeros((self.size, envs.obs.shape[1]), envs.obs.dtype)
+            self.action, self.reward = np.zeros(self.size, action), np.zeros(self.size, np.float32)
+            self.term, self.real = np.zeros((2, self.size), bool)
+        except (MemoryError, ValueError) as error:
+            raise RunError(f"lower --buffer-size: {error}") from None
 
     def add(self, *step: np.ndarray) -> None:
-        """Store s, a, s′, r, term and trunc, for one step of every copy."""
-        if not self.fields:
-            self.fields = [np.zeros((self.size, *x.shape[1:]), x.dtype) for x in step]
-        start = self.count % self.size
-        for field, x in zip(self.fields, step):
-            field[start : start + len(x)] = x
-        self.count += len(step[0])
+        """Store s, a, r, s′ and term for each environment, and whether they are a transition."""
+        here, ahead = (self.count + np.array([0, self.stride])) % self.size
+        fields = self.obs, self.action, self.reward, self.obs, self.term, self.real
+        for field, start, x in zip(fields, [here, here, here, ahead, here, here], step):
+            field[start : start + self.stride] = x
+        self.count += self.stride
 
-    def update_statistics(self, normalize: Normalizer) -> None:
-        """Show `normalize` the new observations, a few hundred at a time, which is cheaper."""
-        if self.count - self.shown >= min(256, self.size, self.shown):
-            obs = self.fields[0][np.arange(self.shown, self.count) % self.size]
-            normalize.update(torch.as_tensor(obs, device=normalize.mean.device))
-            self.shown = self.count
+    def update_statistics(self, normalize: Normalizer, units: RewardUnits) -> None:
+        """Pass on the new transitions a few hundred at a time, which is cheaper than singly."""
+        latest = slice(start := (self.count - self.stride) % self.size, start + self.stride)
+        is_due = self.count - self.shown >= min(256, self.size - self.stride, self.shown)
+        if is_due or units.is_surprised(self.reward[latest][self.real[latest]]):
+            i = np.arange(self.shown, self.count) % self.size
+            i, self.shown = i[self.real[i]], self.count
+            if len(i):
+                normalize.update(normalize.tensor(self.obs[i]))
+                units.update(self.reward[i], self.term[i])
 
     def draw(self, batch_size: int) -> np.ndarray:
         """Uniform picks among the stored transitions, numbered in the order of their arrival."""
-        return self.rng.integers(max(0, self.count - self.size), self.count, batch_size)
+        oldest, picks = max(0, self.count + self.stride - self.size), np.zeros(0, int)
+        while len(picks) < batch_size:
+            more = self.rng.integers(oldest, self.count, 2 * batch_size)
+            picks = np.concatenate([picks, more[self.real[more % self.size]]])
+        return picks[:batch_size]
 
 
-def sample_n_steps(buffer: ReplayBuffer, args: Args) -> list[Tensor]:
-    """s, a, Σ_{k<m} γᵏ r_{t+k}, γᵐ(1−term) and s_{t+m}, each [B, ...].
-
-    m is n, or fewer where the episode or the stored data ends.
-    """
-    obs, action, next_obs, reward, term, trunc = buffer.fields
-    k = np.arange(args.n_step)[:, None]
-    number = buffer.draw(args.batch_size) + k * args.num_envs  # [n, B]
-    i = number % buffer.size
-    stop = term[i] | trunc[i] | (number + args.num_envs >= buffer.count)
-    stop[-1] = True
-    m = stop.argmax(0) + 1
-    rewards = np.where(k < m, args.gamma**k * reward[i], 0).sum(0, dtype=np.float32)
-    first, last = i[0], i[m - 1, np.arange(args.batch_size)]
-    discount = (args.gamma**m * ~term[last]).astype(np.float32)  # a time limit still bootstraps
-    batch = obs.take(first, 0), action[first], rewards, discount, next_obs.take(last, 0)
-    return [torch.as_tensor(x, device=args.device) for x in batch]
+def check_budget(args: Args) -> None:
+    steps = args.total_timesteps - args.num_envs + 1  # A run takes at least this many.
+    if steps - steps % args.train_frequency <= args.learning_starts:
+        raise RunError("--total-timesteps leaves no gradient step after --learning-starts")
 
 
-@torch.no_grad()
-def next_value(q: QNetwork, q_bar: QNetwork, next_obs: Tensor, double_q: bool) -> Tensor:
-    """max_a′ Q̄(s′, a′) [B]. Double Q takes a′ from Q, so noise in Q̄ is not what gets picked."""
-    if not double_q:
-        return q_bar(next_obs).amax(1)
-    return q_bar(next_obs).gather(1, q(next_obs).argmax(1, keepdim=True)).squeeze(1)
-
-
-def td_loss(value: Tensor, target: Tensor, kind: str) -> Tensor:
-    """½δ², which Huber continues as a straight line beyond |δ| = 1.
-
-    Departure: Huber is not the default. Where errors far exceed 1 it fits the median
-    target rather than the mean, and so overlooks rare falls.
-    """
-    if kind == "huber":
-        return nn.functional.huber_loss(value, target)
-    return nn.functional.mse_loss(value, target) / 2
-
-
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
-    """One gradient step, on the optimiser's own parameters only."""
-    optimizer.zero_grad()
-    loss.backward(inputs=optimizer.param_groups[0]["params"])
-    optimizer.step()
-
-
-def train(args: Args) -> Iterator[tuple[QNetwork, dict[str, float]]]:
-    """Yield the Q-network and its metrics every 500 steps, once learning has started."""
-    set_up_torch(args)
-    envs = Envs(args, args.num_envs)
-    q = QNetwork(envs.copies[0], args).to(args.device)
-    q_bar = copy.deepcopy(q)
-    optimizer = torch.optim.Adam(q.parameters(), fused=True)
-    buffer = ReplayBuffer(args)
-    loss = None
-
-    for step in range(args.num_envs, args.total_timesteps + 1, args.num_envs):
-        done = envs.steps / args.total_timesteps
-        anneal(optimizer, args.learning_rate, done)
-
-        # 1, 2. Act ε-greedily, and store the transition.
-        epsilon = max(args.end_e, 1 - (1 - args.end_e) * done / args.exploration_fraction)
-        obs = envs.restart()
-        action = q.choose(obs, epsilon)
-        buffer.add(obs, action, *envs.step(q.to_env(action)))
-        buffer.update_statistics(q.normalize)
-
-        # The copies took `num_envs` steps at once. Count them singly, so no update is skipped.
-        for t in range(step - args.num_envs + 1, step + 1):
-            if t > args.learning_starts and t % args.train_frequency == 0:
-                # 3. Sample a minibatch.
-                s, a, reward, discount, next_s = sample_n_steps(buffer, args)
-
-                # 4. y = r + γ(1−term)·max Q̄(s′, ·), over n steps.
-                target = reward + discount * next_value(q, q_bar, next_s, args.double_q)
-
-                # 5. Descend the loss of y − Q(s, a).
-                value = q(s).gather(1, a[:, None]).squeeze(1)
-                loss = td_loss(value, target, args.loss)
-                descend(optimizer, loss)
-
-            # 6. Every C steps, Q̄ ← Q.
-            if t % args.target_network_frequency == 0:
-                q_bar.load_state_dict(q.state_dict())
-
-        last = step + args.num_envs > args.total_timesteps
-        if loss is not None and (step % 500 < args.num_envs or last):
-            check_finite(step, loss=loss.item())
-            metrics = {"loss": loss.item(), "mean_q": value.mean().item(), "epsilon": epsilon}
-            yield q, {"step": step, **envs.report(), **metrics}
-
-
-# ---------------------------------- Plumbing: no algorithm below ----------------------------------
+def report_due(envs: Monitor, every: int) -> bool:
+    """Whether the latest step passed a multiple of `every`, or was the run's last."""
+    is_last = envs.steps + envs.num_envs > envs.args.total_timesteps
+    return is_last or envs.steps % every < int(np.count_nonzero(envs.real))
 
 
 class RunError(Exception):
     """A fault that one line explains. The command line prints it without a traceback."""
 
 
-def check_flags(args: Args, positive: str, fractions: str = "") -> None:
-    """No number may be negative, the `positive` flags 0, or the `fractions` above 1."""
-    for name, value in vars(args).items():
-        low = "above" if name in positive.split() else "at least"
-        high, limit = ("at most 1", 1) if name in fractions.split() else ("finite", sys.maxsize)
-        for x in value if isinstance(value, tuple) else [value]:
-            if isinstance(x, int | float) and (not 0 <= x <= limit or x == 0 and low == "above"):
-                raise RunError(f"--{name.replace('_', '-')} must be {low} 0 and {high}, not {x}")
+def check_flags(args: Args, positive: str, fractions: str = "", at_least_0: str = "") -> None:
+    """Refuse a flag that is not among its choices, or is outside the range named for it."""
+    ranges = [
+        (positive, "above 0 and finite", lambda x: 0 < x <= sys.maxsize),
+        (fractions, "from 0 to 1", lambda x: 0 <= x <= 1),
+        (f"seed {at_least_0}", "at least 0 and finite", lambda x: 0 <= x <= sys.maxsize),
+    ]
+    for name, kind in get_type_hints(type(args)).items():
+        flag, value = "--" + name.replace("_", "-"), getattr(args, name)
+        if get_origin(kind) is Literal and value not in get_args(kind):
+            raise RunError(f"{flag} must be one of {get_args(kind)}, not {value!r}")
+        for names, wanted, holds in ranges:
+            if name in names.split() and value is not None and not all(map(holds, np.ravel(value))):
+                raise RunError(f"{flag} must be {wanted}, not {value}")
 
 
 def check_finite(step: int, **values: Any) -> None:
     for name, value in values.items():
         if not np.isfinite(value).all():
-            cause = "training diverged: " if name in ("loss", "action") else ""
+            cause = "training diverged: " if name in ("network", "action") else ""
             raise RunError(f"{cause}the {name} is NaN or infinite at step {step}")
+
+
+def seed_globals(args: Args, purpose: str) -> int:
+    """Seed the global generators, which some environments use. Each purpose has its own seed."""
+    random.seed(f"{purpose} {args.seed}")
+    seed = random.getrandbits(30)  # Simulators may take no more than a signed 32-bit integer.
+    np.random.seed(seed)
+    return seed
 
 
 def set_up_torch(args: Args) -> None:
     if args.device == "cuda" and not torch.cuda.is_available():
         raise RunError("--device cuda: this torch finds no CUDA device")
-    torch.manual_seed(args.seed)
-    torch.set_num_threads(1)  # networks this small lose time to threads
+    torch.manual_seed(seed_globals(args, "weights"))
+    torch.set_num_threads(getattr(args, "threads", 1))  # Small networks lose time to threads.
     torch.set_float32_matmul_precision("medium" if args.bfloat16 else "highest")
 
 
-def anneal(optimizer: torch.optim.Optimizer, rate: float, done: float) -> None:
-    """Decay the learning rate linearly, as the share of the run that is `done` goes to 1."""
-    optimizer.param_groups[0]["lr"] = rate * (1 - done)
+def load_function(name: str) -> Callable:
+    module, _, attribute = name.rpartition(":")
+    try:
+        function = getattr(importlib.import_module(module), attribute, None) if module else None
+    except ModuleNotFoundError as error:
+        raise RunError(f"cannot import {name}: {error}") from None
+    if not callable(function):
+        raise RunError(f"{name} does not name a function, as module:function would")
+    return function
 
 
 def make_env(args: Args) -> gym.Env:
-    """One environment. If it has no time limit, it gets one of 1,000 steps."""
+    """One environment, inside its --wrappers."""
     try:
-        kwargs = {"disable_env_checker": True, **json.loads(args.env_kwargs)}
+        given = json.loads(args.env_kwargs) if isinstance(args.env_kwargs, str) else args.env_kwargs
+        kwargs = {"disable_env_checker": True, **given}
     except (ValueError, TypeError):
         raise RunError(f"--env-kwargs must be a JSON object, not {args.env_kwargs}") from None
+    wrappers = [load_function(name) for name in args.wrappers]
     try:
         env = gym.make(args.env_id, **kwargs)
     except Exception as error:
         bad_id = isinstance(error, gym.error.Error | ModuleNotFoundError)
         if not (bad_id or re.search("keyword argument|`max_episode_steps`", str(error))):
-            raise  # a bug in the environment keeps its traceback
+            raise  # A bug in the environment keeps its traceback.
         raise RunError(f"cannot make {args.env_id}: {error}") from None
-    if not env.observation_space.is_np_flattenable:
-        raise RunError(f"observations must have a fixed size, unlike {env.observation_space}")
-    return env if env.spec and env.spec.max_episode_steps else gym.wrappers.TimeLimit(env, 1000)
+    for wrapper in wrappers:
+        env = wrapper(env)
+    with contextlib.suppress(NotImplementedError):
+        if env.observation_space.is_np_flattenable:
+            return env
+    env.close()
+    raise RunError(
+        f"observations need a fixed size, unlike {env.observation_space}; see --wrappers"
+    )
 
 
-class ActionMap(nn.Module):
-    """Turns the network's action, an index or a vector around [-1, 1], into a legal one."""
-
-    def __init__(self, space: gym.Space) -> None:
-        super().__init__()
-        if isinstance(space, Discrete):
-            low, high = np.array(space.start), np.array(space.start + space.n - 1)
-            self.center, self.radius = low, np.array(1)
-        elif isinstance(space, Box) and space.low.dtype.kind == "f":
-            low, high = space.low, space.high
-            bounded = np.maximum(abs(low), abs(high)) < np.float32(1e30)
-            self.center = (np.where(bounded, high, 1) + np.where(bounded, low, -1)) / 2
-            self.radius = np.where(bounded, high, 1) - self.center
-        else:
-            raise RunError(f"actions must be Discrete or a Box of floats, not {space}")
-        self.bounds = low, high  # for speed; the buffers below put them into policy.pt
-        self.low, self.high = nn.Buffer(torch.tensor(low)), nn.Buffer(torch.tensor(high))
-
-    def forward(self, action: np.ndarray) -> np.ndarray:
-        low, high = self.bounds
-        action = self.center + self.radius * action.reshape(-1, *low.shape)
-        return np.minimum(np.maximum(action, low), high).astype(low.dtype)
+def spaces(args: Args, envs: Any = None) -> Any:
+    """The spaces of one of these environments, or else of one that is made and closed again."""
+    if envs is None:
+        with make_env(args) as env:
+            return env
+    observations, actions = envs.single_observation_space, envs.single_action_space
+    return SimpleNamespace(observation_space=observations, action_space=actions)
 
 
-class Envs:
-    """Copies of the environment, stepped together. A copy that ends waits for `restart`."""
+class Member(gym.Wrapper):
+    """One environment of a vector. If it `waits`, it idles after an episode until given a seed."""
 
-    def __init__(self, args: Args, count: int, stream: int = 0) -> None:
-        self.copies = [make_env(args) for _ in range(count)]
-        space = self.copies[0].observation_space
-        if not (isinstance(space, Box) and len(space.shape) == 1):
-            self.copies = [gym.wrappers.FlattenObservation(env) for env in self.copies]
-        seeds = np.random.SeedSequence([args.seed, stream]).generate_state(count)
-        self.seeds = dict(enumerate(seeds.tolist()))  # each serves its copy's first reset
-        self.obs = np.zeros((count, flatdim(space)), np.float32)
-        self.running = [False] * count
-        self.returns = np.zeros(count)  # of each copy's latest episode
-        self.finished: list[float] = []  # returns since the last report
-        self.steps = 0
+    def __init__(self, args: Args, index: int, waits: bool) -> None:
+        if args.vectorization == "async" and multiprocessing.current_process().daemon:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the main process.
+        seed_globals(args, f"environment {index}")
+        super().__init__(make_env(args))
+        limit = self.spec and self.spec.max_episode_steps
+        self.waits, self.metadata = waits, {**self.metadata, "max_episode_steps": limit}
 
-    def restart(self) -> np.ndarray:
-        """Reset the copies that have ended, and return every copy's observation."""
-        if not all(self.running):
-            for i, env in enumerate(self.copies):
-                if not self.running[i]:
-                    self.obs[i], _ = env.reset(seed=self.seeds.pop(i, None))
-                    self.running[i], self.returns[i] = True, 0
-            check_finite(self.steps, observation=self.obs)
-        return self.obs.copy()
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
+        self.idle = self.waits and seed is None
+        if not self.idle:
+            self.first, _ = self.env.reset(seed=seed, options=options)
+        return self.first, {}
 
-    def step(self, action: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """Step the running copies, and return s′, r, term and trunc. The others get r = 0."""
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        if self.idle:
+            return self.first, 0.0, False, False, {}
+        obs, reward, term, trunc, _ = self.env.step(action)
+        return obs, np.asarray(reward).item(), term, trunc, {}  # A vector is slow to merge infos.
+
+
+class Monitor(gym.vector.VectorWrapper):
+    """Flattens a vector environment's observations, and counts its transitions and returns.
+
+    The step after an ending only resets, so it is not `real`. For `whole` episodes, no later
+    step is real either, until the next `reset`.
+    """
+
+    def __init__(self, envs: Any, args: Args, whole: bool) -> None:
+        super().__init__(envs)
+        self.args, self.whole, self.steps = args, whole, 0
+        self.guard = max(100_000, self.metadata.get("max_episode_steps") or 0)  # Steps an episode.
+        self.finished: list[float] = []
+        self.reseed("training")
+        if not whole:
+            self.reset()
+
+    def reseed(self, purpose: str) -> None:
+        self.seed = seed_globals(self.args, purpose)
+        torch.manual_seed(self.seed)
+
+    def reset(self, **_: Any) -> Any:
+        obs, info = self.env.reset(seed=self.seed)
+        self.seed += self.num_envs
+        self.obs, self.returns = (
+            as_rows(self.single_observation_space, obs).copy(),
+            np.zeros(self.num_envs),
+        )
+        self.running, self.ended = np.ones(self.num_envs, bool), np.zeros(self.num_envs, bool)
+        check_finite(self.steps, observation=self.obs)
+        return self.obs, info
+
+    def step(self, action: Any) -> Any:
         check_finite(self.steps, action=action)
-        self.steps += sum(self.running)
-        reward = np.zeros(len(action), np.float32)
-        term, trunc = np.zeros(len(action), bool), np.zeros(len(action), bool)
-        for i, env in enumerate(self.copies):
-            if self.running[i]:
-                self.obs[i], reward[i], term[i], trunc[i], _ = env.step(action[i])
-                if term[i] or trunc[i]:
-                    self.running[i] = False
-                    self.finished.append(float(self.returns[i] + reward[i]))
-        self.returns += reward
+        obs, reward, term, trunc, info = self.env.step(action)
+        self.obs, self.real = as_rows(self.single_observation_space, obs).copy(), self.running
+        reward, term, trunc = (
+            np.ravel(reward) * self.real,
+            np.array(term, bool),
+            np.array(trunc, bool),
+        )
+        self.steps += int(np.count_nonzero(self.real))
         check_finite(self.steps, observation=self.obs, reward=reward)
-        return self.obs.copy(), reward, term, trunc
+        self.term, self.ended = term, term | trunc
+        self.running = self.real & ~self.ended if self.whole else ~self.ended
+        self.returns += reward
+        if np.count_nonzero(self.ended):
+            self.finished += self.returns[self.ended & self.real].tolist()
+            self.returns *= self.whole | self.running
+        return self.obs, reward.astype(np.float32), term, trunc, info
 
     def report(self) -> dict[str, float]:
-        """The number and the mean return of the episodes that ended since the last report."""
+        """The step, and the number and mean return of the episodes since the last report."""
         returns, self.finished = self.finished, []
         mean = sum(returns) / len(returns) if returns else math.nan
-        return {"episodes": len(returns), "return": mean}
+        return {"step": self.steps, "episodes": len(returns), "return": mean}
 
 
-def evaluate(policy: Any, args: Args, greedy: bool = True) -> np.ndarray:
-    """The returns of fresh episodes. Training's environments and random numbers are untouched."""
-    envs, act = Envs(args, args.eval_episodes, stream=1), policy.actor(greedy)
-    obs = envs.restart()
-    with torch.random.fork_rng(devices=[0] if args.device == "cuda" else []):
-        while any(envs.running):
-            obs, *_ = envs.step(act(obs))
-    return envs.returns
+@contextlib.contextmanager
+def open_vector(args: Args, given: Any, waits: bool = False, most: Any = None) -> Iterator[Any]:
+    """The caller's vector environment, which stays open, or a new one, which is closed again."""
+    if given is not None:
+        replace(args, num_envs=given.num_envs)  # This checks the other flags against their number.
+        mode = gym.vector.AutoresetMode(given.metadata.get("autoreset_mode", "NextStep"))
+        if mode != gym.vector.AutoresetMode.NEXT_STEP:
+            raise RunError(f"envs must have Gymnasium's default autoreset_mode, not {mode.name}")
+        yield given
+        return
+    kind = gym.vector.AsyncVectorEnv if args.vectorization == "async" else gym.vector.SyncVectorEnv
+    members: Any = [partial(Member, args, i, waits) for i in range(args.num_envs)[:most]]
+    vector = kind(members, copy=False)
+    try:
+        yield vector
+    finally:
+        with warnings.catch_warnings(action="ignore"):  # Ctrl-C may leave a step unanswered.
+            vector.close(timeout=2)
 
 
-def save(path: Path, content: dict[str, Any]) -> None:
-    """Write JSON or tensors under another name and then rename, so a file is never half there."""
-    partial = path.with_suffix(".partial")
-    if path.suffix == ".json":
-        partial.write_text(json.dumps(content, indent=2))
-    else:
-        torch.save({name: tensor.cpu() for name, tensor in content.items()}, partial)
-    partial.replace(path)
+@contextlib.contextmanager
+def open_envs(args: Args, given: Any = None, episodes: int | None = None) -> Iterator[Monitor]:
+    """Environments that run on and on or, if `episodes` are asked for, play them in rounds."""
+    with open_vector(args, given, waits=bool(episodes), most=episodes) as vector:
+        yield Monitor(vector, args, whole=bool(episodes))
+
+
+def play(act: Act, envs: Monitor) -> Iterator[tuple[np.ndarray, ...]]:
+    """Yield s, a and r through one episode in each environment, or until the guard cuts it."""
+    obs, _ = envs.reset()
+    for _ in range(envs.guard):
+        action = act(obs)
+        next_obs, reward, *_ = envs.step(action.copy())
+        yield obs, action, reward
+        if not np.count_nonzero(envs.running):
+            return
+        obs = next_obs
+
+
+def returns_of(policy: Any, envs: Monitor, greedy: Any, count: int, purpose: str) -> np.ndarray:
+    """The returns of `count` episodes, or of fewer if the guard cuts a round of them."""
+    envs.reseed(purpose)
+    returns: list[float] = []
+    while len(returns) < count and not (returns and envs.running.any()):
+        deque(play(policy.actor(greedy), envs), maxlen=0)
+        returns += envs.returns.tolist()
+    return np.array(returns[:count])
+
+
+@contextlib.contextmanager
+def keeping_generators(args: Args) -> Iterator[None]:
+    """Put the global random generators back as they were, so that training is not disturbed."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[0] if args.device == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def evaluate(policy: Any, args: Args, greedy: bool | None = None, envs: Any = None) -> np.ndarray:
+    """The returns of fresh episodes."""
+    with keeping_generators(args), open_envs(args, envs, args.eval_episodes) as envs:
+        return returns_of(policy, envs, greedy, args.eval_episodes, "evaluation")
+
+
+def greedy_is_enough(trial: Callable[[bool, int], np.ndarray], episodes: int) -> bool:
+    """Try both ways to act on the same few episodes. Sampling must win by two standard errors."""
+    count = min(max(episodes, 8), 16)
+    gain = np.array([s - g for g, s in zip(trial(True, count), trial(False, count))])
+    return bool(gain.mean() <= 2 * gain.std() / len(gain) ** 0.5)
+
+
+def judge(policy: Any, envs: Monitor, episodes: int) -> np.ndarray:
+    """The final returns. The policy samples from now on if a trial finds that clearly better."""
+    policy.greedy = greedy_is_enough(partial(returns_of, policy, envs, purpose="trial"), episodes)
+    return returns_of(policy, envs, policy.greedy, episodes, "evaluation")
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Write under another name and then rename, so that a file is never half there."""
+    scratch = path.with_suffix(".partial")
+    try:
+        scratch.write_bytes(content)
+        scratch.replace(path)
+    except OSError as error:
+        scratch.unlink(missing_ok=True)
+        raise RunError(f"cannot write {path}: {error.strerror}") from None
+
+
+def save_json(path: Path, content: dict[str, Any]) -> None:
+    write_whole(path, json.dumps(content, indent=2, default=str).encode())
+
+
+def probe(act: Act, obs: Tensor) -> list[Tensor]:
+    """The actions for some observations, and the last layer's outputs, which identify a network."""
+    outputs: list[Tensor] = []
+    watching = nn.modules.module.register_module_forward_hook(
+        lambda layer, _, out: outputs.append(out.clone()) if isinstance(layer, nn.Linear) else None
+    )
+    with watching, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return [torch.tensor(act(obs.numpy())), *(torch.tensor(x.tolist()) for x in outputs[-1:])]
+
+
+def save_policy(folder: Path, policy: Any) -> None:
+    """Save the weights with a probe, by which a reader can check that it has the same network."""
+    policy = copy.deepcopy(policy).cpu()
+    noise = torch.randn(8, len(policy.normalize.mean), generator=torch.Generator().manual_seed(0))
+    obs, saved = policy.normalize.mean + policy.normalize.std * noise, policy.state_dict()
+    saved.probe = [obs, *probe(policy.actor(greedy=True), obs)]
+    torch.save(saved, content := io.BytesIO())
+    write_whole(folder / "policy.pt", content.getvalue())
+
+
+def save_row(path: Path, metrics: dict[str, Any]) -> None:
+    """Add a row to a CSV file. A metric that comes for the first time gets a new column."""
+    row = {name: x.item() if hasattr(x, "item") else x for name, x in metrics.items()}
+    try:
+        with open(path, "r+", newline="", encoding="utf-8") as file:
+            rows = csv.DictReader(file)
+            columns = [*dict.fromkeys([*(rows.fieldnames or []), *row])]
+            if columns == rows.fieldnames:
+                file.seek(0, io.SEEK_END)
+                return csv.DictWriter(file, columns).writerow(row)
+            wider = csv.DictWriter(text := io.StringIO(), columns)
+            wider.writerows([dict(zip(columns, columns)), *rows, row])
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror}") from None
+    write_whole(path, text.getvalue().encode())
 
 
 def new_run_folder(script: str, args: Args) -> Path:
@@ -428,53 +842,73 @@ def new_run_folder(script: str, args: Args) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         if any(folder.iterdir()):
             raise FileExistsError("it is not empty")
-        (folder / "metrics.csv").touch(exist_ok=False)  # of two runs at once, one gets here first
+        (folder / "metrics.csv").touch(exist_ok=False)  # Of two runs at once, one gets here first.
     except OSError as error:
         raise RunError(f"cannot use the run folder {folder}: {error}") from None
+    write_whole(folder / "script.txt", Path(__file__).read_bytes())
+    origin = {"script": script, "file": Path(__file__).name, "stamp": stamp(folder, args)}
+    save_json(folder / "config.json", {**origin, "format": 2, "args": vars(args)})
     return folder
 
 
-def run(script: str, args: Args, reports: Iterator[Any], total: int, judge: Callable) -> None:
-    """Follow `train` to its end, printing and saving, and then `judge` the final policy."""
-    limit = getattr(make_env(args).spec, "max_episode_steps", None)
-    print(f"{script} on {args.env_id}, seed {args.seed}, episodes of at most {limit} steps")
-    torch.optim.Adam([torch.zeros(1)])  # the first optimiser imports a lot: keep it off the clock
+def stamp(folder: Path, args: Args) -> str:
+    """A mark that no copy of the folder keeps, by which the tools know a run as the user's own."""
+    made = (folder / "script.txt").stat()
+    return uuid.uuid5(uuid.NAMESPACE_OID, f"{made.st_ino, made.st_ctime_ns, args.env_id}").hex
+
+
+def follow(script: str, args: Args, reports: Any, total: int, save: Callable) -> tuple[Any, ...]:
+    """Run `train` to its end, printing and saving. Returns the policy, its folder and a summary."""
+    print(f"{script} on {args.env_id}, seed {args.seed}")
     start, shown, score = time.perf_counter(), -math.inf, ""
-    policy, metrics = first = next(reports)  # bad input fails here, before there is a folder
-    folder = new_run_folder(script, args)
-    save(folder / "config.json", {"script": script, "format": 1, "args": asdict(args)})
-    try:
-        with open(folder / "metrics.csv", "w", newline="", buffering=1) as file:
-            table = csv.DictWriter(file, [*metrics, "seconds"])
-            table.writeheader()
+    with contextlib.closing(reports):
+        policy, metrics = first = next(reports)  # Bad input fails here, before there is a folder.
+        folder = new_run_folder(script, args)
+        try:
             for policy, metrics in itertools.chain([first], reports):
-                step, seconds = metrics["step"], time.perf_counter() - start
-                table.writerow({**metrics, "seconds": round(seconds, 3)})
-                key = "return" if "return" in metrics else "loss"
-                score = score if math.isnan(metrics[key]) else f"{key} {metrics[key]:.4g}"
+                step, seconds = metrics["step"], metrics.get("seconds", time.perf_counter() - start)
+                save_row(folder / "metrics.csv", {**metrics, "seconds": round(seconds, 3)})
+                key = next((k for k in ("return", "rms_error", "loss") if k in metrics), "step")
+                score = score if metrics[key] != metrics[key] else f"{key} {metrics[key]:.4g}"
                 if seconds > shown + min(1 + seconds / 10, 30):
                     shown, left = seconds, seconds * (total - step) / step
-                    save(folder / "policy.pt", policy.state_dict())
+                    save(folder, policy)
                     pace = f"{step / seconds:,.0f} steps/s  {left:.0f} s left"
                     print(f"{step / total:4.0%}  {pace}  {score}", flush=True)
-    except KeyboardInterrupt:
-        sys.exit(f"interrupted at step {metrics['step']}; saved to {folder}")
-    finally:
-        if not isinstance(sys.exception(), RunError):  # after a NaN, keep the last good policy
-            save(folder / "policy.pt", policy.state_dict())
-    result = float(judge(policy, args).mean())
-    save(folder / "summary.json", {"eval_return": result, "steps": step, "train_seconds": seconds})
-    print(f"return {result:.5g} over {args.eval_episodes} fresh episodes; saved to {folder}")
+        except KeyboardInterrupt:
+            sys.exit(f"interrupted at step {metrics['step']}; saved to {folder}")
+        finally:
+            if not isinstance(sys.exception(), RunError):  # After a NaN, keep the last good one.
+                save(folder, policy)
+    return policy, folder, {"steps": step, "train_seconds": seconds}
+
+
+def run(script: str, args: Args, reports: Reports, total: int, judge: Callable) -> None:
+    """Train into a run folder, and then `judge` the final policy on fresh episodes."""
+    policy, folder, summary = follow(script, args, reports, total, save_policy)
+    with open_envs(args, episodes=args.eval_episodes) as envs:
+        returns = judge(policy, envs, args.eval_episodes)
+    finish(folder, summary, returns, policy.greedy, envs)
+
+
+def finish(folder: Path, summary: Any, returns: np.ndarray, greedy: bool, envs: Any) -> None:
+    """Write the summary, which marks the run as finished, and print the last line."""
+    score = returns.mean()
+    save_json(folder / "summary.json", {"eval_return": score, **summary, "greedy": greedy})
+    notes = "" if greedy else ", with sampled actions"
+    if np.any(envs.running):
+        notes += f", cut at {envs.guard:,} steps for want of max_episode_steps"
+    print(f"return {score:.5g} over {len(returns)} fresh episodes{notes}; saved to {folder}")
 
 
 def main(args: Args) -> None:
-    run("dqn", args, train(args), args.total_timesteps, evaluate)
+    run("dqn", args, train(args), args.total_timesteps, judge)
 
 
 if __name__ == "__main__":
-    sys.path.append("")  # lets module:Name find a module in the current folder
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # `kill` saves as Ctrl-C does
+    sys.path.append("")  # This lets module:name find a module in the current folder.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # `kill` then saves as Ctrl-C does.
     try:
         main(tyro.cli(Args))
-    except (RunError, KeyboardInterrupt) as error:
+    except (RunError, gym.error.Error, KeyboardInterrupt) as error:
         sys.exit(" ".join(str(error).split()) or "interrupted")

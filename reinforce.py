@@ -1,15 +1,16 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.10", "numpy>=2", "gymnasium>=1.4", "tyro>=1"]
+# dependencies = ["torch>=2.10", "numpy>=2", "gymnasium>=1.4", "tyro>=1.0.2"]
 # ///
 """REINFORCE, the Monte Carlo policy gradient.
 
-Play whole episodes, then make each action more likely in proportion to
-how much better than usual the rest of its episode went.
+Play whole episodes, and then make each action more likely in proportion to how much better than
+usual the rest of its episode went. "Usual" is a baseline b, which leaves the gradient's mean as it
+is and lowers its variance. Below, θ is the policy's weights, γ the discount and α the step size.
 
     1. Sample N whole trajectories from π.
     2. G_t = Σ_k γᵏ r_{t+k}, the reward-to-go.
-    3. θ ← θ + α (1/N) Σ_i Σ_t ∇log π(a_t|s_t)·(G_t − b).
+    3. θ ← θ + α (1/N) Σ_i Σ_t ∇log π(a_t|s_t)·(G_t − b), where i counts the trajectories.
 
     python reinforce.py
     python reinforce.py --no-reward-to-go --baseline none
@@ -18,27 +19,38 @@ how much better than usual the rest of its episode went.
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import csv
+import importlib
+import io
 import itertools
 import json
 import math
+import multiprocessing
+import random
 import re
 import signal
 import sys
 import time
 import uuid
+import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from types import SimpleNamespace
+from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 import gymnasium as gym
 import numpy as np
 import torch
 import tyro
-from gymnasium.spaces import Box, Discrete, flatdim
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple, flatdim
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, Normal
+from torch.optim.adam import adam
 
 
 @dataclass
@@ -49,12 +61,14 @@ class Args:
     baseline: Literal["none", "mean", "optimal", "value"] = "value"  # b, subtracted from G
     critic_updates: int = 10  # gradient steps on V per batch, with --baseline value
     gamma: float = 0.99  # discount
-    num_envs: int = 8  # N: trajectories in a batch, one from each copy of the environment
+    num_envs: int = 8  # N: trajectories in a batch, one from each environment
     learning_rate: float = 2e-3  # Adam's first step size; it decays linearly to 0
     total_timesteps: int = 120_000  # most environment steps to take
     hidden: tuple[int, ...] = (64, 64)  # widths of the hidden layers
     env_id: str = "CartPole-v1"  # a Gymnasium id, or module:Name-v0 for your own
-    env_kwargs: str = "{}"  # keywords for gym.make, as JSON
+    env_kwargs: Any = "{}"  # keywords for gym.make, as JSON; in Python a dict serves too
+    wrappers: tuple[str, ...] = ()  # module:callable names, which wrap each environment in turn
+    vectorization: Literal["sync", "async"] = "sync"  # async gives each environment a process
     seed: int = 1  # the same seed gives the same run on the CPU
     eval_episodes: int = 100  # fresh episodes that score the final policy
     device: Literal["cpu", "cuda"] = "cpu"  # where the networks run
@@ -62,108 +76,404 @@ class Args:
     run_dir: str | None = None  # where the results go; by default a new folder under runs/
 
     def __post_init__(self) -> None:
-        check_flags(
-            self,
-            fractions="gamma",
-            positive="critic_updates num_envs learning_rate hidden eval_episodes",
-        )
-        if self.baseline in ("mean", "optimal") and self.num_envs < 2:
-            raise RunError(f"--baseline {self.baseline} needs --num-envs of 2 or more")
+        check_args(self)
+
+
+def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0) -> Reports:
+    """Yield the policy and its metrics after each batch."""
+    set_up_torch(args)
+    with open_envs(args, envs, episodes=args.num_envs) as envs:
+        policy = Policy(spaces(args, envs), args, squash=True).to(args.device)
+        critic = Critic(policy.normalize.size, args.hidden).to(args.device)
+        optimizers = policy_optimizer, critic_optimizer = Adam(policy), Adam(critic)
+        envs.steps = checkpoint(policy=policy, critic=critic, optimizers=optimizers)
+
+        while True:
+            for optimizer in optimizers:
+                optimizer.anneal(args.learning_rate, envs.steps / args.total_timesteps)
+
+            # 1. Sample N whole trajectories from π. They are padded, and `alive` marks real steps.
+            paths = sample_trajectories(policy, envs, budget=args.total_timesteps)
+            if paths is None:
+                return
+            obs, action = paths.obs[paths.alive], paths.action[paths.alive]
+
+            # 2. G_t = Σ_k γᵏ r_{t+k}. The naive form gives every step the whole return, G_0.
+            G = monte_carlo_returns(paths.reward, args.gamma)
+            G = G if args.reward_to_go else G[0].expand_as(G)
+
+            # 3. θ ← θ + α (1/N) Σ_i Σ_t ∇log π(a_t|s_t)·(G_t − b).
+            b = baseline(args.baseline, policy, critic, paths, G)
+            weight = (G - b)[paths.alive]
+            _, entropy = policy_optimizer.descend(
+                reinforce_loss, policy, obs, action, weight, envs.num_envs
+            )
+            metrics = {"entropy": entropy.item()}
+
+            # V and the input statistics see this batch only now, as a b fitted to it is biased.
+            policy.normalize.update(obs)
+            if args.baseline == "value":
+                features, y = policy.normalize(obs).detach(), (G - mean_of_others(G))[paths.alive]
+                critic.units.update(y)
+                for _ in range(args.critic_updates):
+                    critic_optimizer.descend(value_loss, critic, features, y)
+                metrics["value"] = b[paths.alive].mean().item()
+                metrics["explained_variance"] = explained_variance(b[paths.alive], G[paths.alive])
+            policy_optimizer.check(envs.steps)
+            yield policy, envs.report() | metrics
+
+
+def monte_carlo_returns(reward: Tensor, gamma: float) -> Tensor:
+    """G_t = Σ_k γᵏ r_{t+k}, [T, N]. Nothing bootstraps, so rewards beyond a time limit are lost."""
+    returns = reward.cpu().numpy().copy()  # numpy is faster than torch at many tiny steps.
+    for t in reversed(range(len(returns) - 1)):
+        returns[t] += gamma * returns[t + 1]
+    return torch.as_tensor(returns, device=reward.device)
+
+
+def baseline(kind: str, policy: Policy, critic: Critic, paths: Trajectories, G: Tensor) -> Tensor:
+    """b, [T, N]: nothing, the mean G_t, the constant of least variance, or a learned value."""
+    if kind == "none":
+        return torch.zeros_like(G)
+    if kind == "optimal":
+        return optimal_baseline(policy, paths, G).expand_as(G)
+    b = mean_of_others(G)
+    if kind == "value":
+        # Departure: V(s) learns only how far G_t lies above that mean, because G_t shrinks as a
+        # time limit nears, and s does not show the time.
+        b[paths.alive] += critic(policy.normalize(paths.obs[paths.alive])).detach()
+    return b
+
+
+def mean_of_others(x: Tensor) -> Tensor:
+    """For each of N trajectories [..., N], the mean of the others. Its own would add a bias."""
+    return (x.sum(-1, keepdim=True) - x) / max(x.shape[-1] - 1, 1)
+
+
+def optimal_baseline(policy: Policy, paths: Trajectories, G: Tensor) -> Tensor:
+    """b* = E[g·h] / E[‖g‖²], [N], with g = Σ_t ∇log π(a_t|s_t) and h = Σ_t ∇log π(a_t|s_t)·G_t."""
+
+    def gradient(of: Tensor) -> Tensor:
+        parts = torch.autograd.grad(of, list(policy.parameters()), retain_graph=True)
+        return torch.cat([part.flatten() for part in parts]).double()
+
+    g_dot_h, g_dot_g = [], []
+    for i, alive in enumerate(paths.alive.T):
+        log_prob = policy(paths.obs[alive, i]).log_prob(paths.action[alive, i])
+        g, h = gradient(log_prob.sum()), gradient(log_prob @ G[alive, i])
+        g_dot_h.append(g @ h)
+        g_dot_g.append(g @ g)
+    ratio = mean_of_others(torch.stack(g_dot_h)) / mean_of_others(torch.stack(g_dot_g))
+    return ratio.nan_to_num(0, 0, 0).float()  # A policy that is certain has g = 0.
+
+
+def reinforce_loss(
+    policy: Policy, obs: Tensor, action: Tensor, weight: Tensor, n: int
+) -> tuple[Tensor, Tensor]:
+    """−(1/N) Σ_i Σ_t log π(a_t|s_t)·(G_t − b), and the policy's entropy.
+
+    Departure: the factor γᵗ is dropped, as is customary, so the gradient is exact only at γ = 1.
+    """
+    pi = policy(obs)
+    return -(pi.log_prob(action) * weight).sum() / n, pi.entropy().mean()
+
+
+def value_loss(critic: Critic, features: Tensor, y: Tensor) -> Tensor:
+    """mean (V(s) − y)², divided by the square of V's unit so that any size of reward suits it."""
+    return ((critic(features) - y) / critic.units.unit).square().mean()
+
+
+class Policy(nn.Module):
+    """π(a|s): categorical over discrete actions, and Gaussian over continuous ones."""
+
+    greedy = True  # Whether `actor` takes the likeliest action, unless it is told otherwise.
+
+    def __init__(self, env: Any, args: Args, squash: bool = False) -> None:
+        super().__init__()
+        self.normalize, self.allowed = Encoder(env.observation_space), Choices(env)
+        self.net = mlp(self.normalize.size, args.hidden, flatdim(env.action_space))
+        self.to_env = ActionMap(env.action_space)
+        if not self.to_env.discrete:
+            self.log_std = nn.Parameter(torch.full([flatdim(env.action_space)], -0.5))
+        # Departure: with `squash`, the environment gets tanh(a), because clipping makes all samples
+        # beyond a bound alike, and nothing would bring the mean back from there.
+        set_squashing(self, squash and self.to_env.bounded.any())
+
+    def forward(self, obs: Tensor, features: Tensor | None = None) -> Distribution:
+        """If you change this distribution, also change `choose`, which samples it to act."""
+        out = self.net(self.normalize(obs) if features is None else features)
+        if self.to_env.discrete:  # Each part of a MultiDiscrete action is drawn independently.
+            pi = Categorical(logits=self.allowed(out, obs), validate_args=False)
+            return Independent(pi, self.to_env.center.ndim) if self.to_env.center.ndim else pi
+        return Independent(Normal(out, self.log_std.exp(), validate_args=False), 1)
+
+    def actor(self, greedy: bool | None = None) -> Act:
+        """A function from a batch of observations to the environment's actions."""
+        greedy = self.greedy if greedy is None else greedy
+        return lambda obs: self.to_env(choose(self, obs, greedy), self.squashed)
+
+
+class Critic(nn.Module):
+    """V(s), from the features that the policy's encoder makes of s."""
+
+    def __init__(self, inputs: int, hidden: tuple[int, ...]) -> None:
+        super().__init__()
+        self.net, self.units = mlp(inputs, hidden, 1, spread=0), TargetUnits()
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.units(self.net(features)).squeeze(-1)
+
+
+# ------------------------- Plumbing: nothing below this line is on a slide ------------------------
+
+
+def check_args(args: Args) -> None:
+    positive = "critic_updates num_envs learning_rate total_timesteps hidden eval_episodes"
+    check_flags(args, positive, fractions="gamma")
+    if args.baseline in ("mean", "optimal") and args.num_envs < 2:
+        raise RunError(f"--baseline {args.baseline} needs --num-envs of 2 or more")
+
+
+Act = Callable[[Any], np.ndarray]  # From a batch of observations to a batch of actions.
+
+
+Reports = Iterator[tuple[Any, dict[str, Any]]]  # What `train` yields: the policy and its metrics.
 
 
 def mlp(
-    inputs: int, hidden: tuple[int, ...], outputs: int, layer_norm: bool = False
+    inputs: int, hidden: tuple[int, ...], outputs: int, norm: bool = False, spread: float = 1e-3
 ) -> nn.Sequential:
-    """A ReLU network whose outputs start near zero."""
-    sizes = [inputs, *hidden]
-    net = nn.Sequential()
+    """A ReLU network whose outputs start near zero, as its last weights have a small `spread`."""
+    sizes, net = [inputs, *hidden], nn.Sequential()
     for fan_in, fan_out in itertools.pairwise(sizes):
-        norm = [nn.LayerNorm(fan_out)] if layer_norm else []
-        net.extend([nn.Linear(fan_in, fan_out), *norm, nn.ReLU(inplace=True)])
+        layer_norm = [nn.LayerNorm(fan_out)] if norm else []
+        net.extend([nn.Linear(fan_in, fan_out), *layer_norm, nn.ReLU(inplace=True)])
     last = nn.Linear(sizes[-1], outputs)
-    nn.init.normal_(last.weight, std=1e-3)
+    nn.init.normal_(last.weight, std=spread)
     nn.init.zeros_(last.bias)
     return net.append(last)
 
 
 class Normalizer(nn.Module):
-    """Standardises each column by the mean and deviation of all the rows given to `update`."""
+    """Standardises each column by the statistics of all the rows given to `update`."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, space: gym.Space) -> None:
         super().__init__()
-        self.count = nn.Buffer(torch.tensor(0))
-        self.mean = nn.Buffer(torch.zeros(size))
-        self.var = nn.Buffer(torch.zeros(size))
-        self.std = nn.Buffer(torch.ones(size))
+        box: Any = gym.spaces.flatten_space(space)
+        precise = box.dtype == np.float64 or box.dtype.kind in "iu" and box.high.max() > 2**24
+        zeros = torch.zeros(box.shape, dtype=torch.float64 if precise else torch.float32)
+        self.space, self.size, self.count = space, len(zeros), nn.Buffer(torch.tensor(0))
+        self.mean, self.std = nn.Buffer(zeros), nn.Buffer(zeros + 1)
+        self.var = nn.Buffer(zeros.double() * 0)
+        self.low = nn.Buffer(zeros + math.inf, persistent=False)
+        self.high = nn.Buffer(zeros - math.inf, persistent=False)
+
+    def tensor(self, obs: Any) -> Tensor:
+        return torch.as_tensor(as_rows(self.space, obs), device=self.mean.device)
 
     def update(self, rows: Tensor) -> None:
-        var, mean = torch.var_mean(rows, dim=0, correction=0)
+        rows = rows.to(self.mean.dtype)
+        var, mean = torch.var_mean(rows.double(), dim=0, correction=0)
         self.count.add_(len(rows))
         share, shift = len(rows) / self.count.item(), mean - self.mean
         self.mean.add_(share * shift)
         self.var.add_(share * (var - self.var + (1 - share) * shift**2))
-        self.std.copy_(torch.where(self.var > 1e-12, self.var.sqrt(), 1))  # 1 if constant
+        # A rare value widens the deviation, so that the clip never merges values that were seen.
+        self.low.clamp_(max=rows.amin(0))
+        self.high.clamp_(min=rows.amax(0))
+        reach = torch.maximum(self.high - self.mean, self.mean - self.low)
+        self.std.copy_(torch.where(self.var > 0, self.var.sqrt().maximum(reach / 10), 1))
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) / self.std).clamp(-10, 10)
+        mean = self.mean
+        return (x.to(mean.dtype) - mean).div_(self.std).clamp_(-10, 10).float()
 
 
-class Policy(nn.Module):
-    """π(a|s): categorical over discrete actions, Gaussian over continuous ones."""
+class Encoder(Normalizer):
+    """Standardises observations, and passes a picture among them through convolutions."""
 
-    def __init__(self, env: gym.Env, args: Args) -> None:
-        super().__init__()
-        self.normalize = Normalizer(flatdim(env.observation_space))
-        self.to_env = ActionMap(env.action_space)
-        self.net = mlp(flatdim(env.observation_space), args.hidden, flatdim(env.action_space))
-        self.discrete = isinstance(env.action_space, Discrete)
-        if not self.discrete:
-            self.log_std = nn.Parameter(torch.full([flatdim(env.action_space)], -0.5))
+    def __init__(self, space: gym.Space) -> None:
+        super().__init__(space)
+        self.pixels: Any = None
+        for _, part, columns in entries(space):
+            shape = part.shape if isinstance(part, Box) and part.dtype in ("uint8", "bool") else ()
+            axes = [i for i in range(len(shape) - 1) if min(shape[i : i + 2]) >= 7]
+            if axes and not self.pixels:  # Height and width are the neighbours nearest in size.
+                i = min(axes, key=lambda i: abs(shape[i] - shape[i + 1]))
+                self.shape = math.prod(shape[:i]), *shape[i : i + 2], math.prod(shape[i + 2 :])
+                self.pixels, channels = columns, self.shape[0] * self.shape[3]
+                self.conv = nn.Sequential(nn.Conv2d(channels, 16, 3), nn.ReLU(inplace=True))
+                if min(shape[i : i + 2]) >= 32:
+                    self.conv[0] = nn.Conv2d(channels, 16, 8, stride=4)
+                    self.conv.extend([nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(inplace=True)])
+                self.std[columns] = max(part.high.max() / 4, 0.25)
+                self.size = self(torch.zeros(1, self.size)).shape[1]
 
-    def forward(self, obs: Tensor) -> Distribution:
-        out = self.net(self.normalize(obs))
-        if self.discrete:
-            return Categorical(logits=out, validate_args=False)
-        return Independent(Normal(out, self.log_std.exp(), validate_args=False), 1)
-
-    @torch.inference_mode()
-    def choose(self, obs: np.ndarray, greedy: bool = False) -> np.ndarray:
-        """A sample of π, or its mode. Several times faster than going through `forward`."""
-        out = self.net(self.normalize(torch.as_tensor(obs, device=self.normalize.mean.device)))
-        if not greedy and self.discrete:  # the argmax of logits plus Gumbel noise is a sample
-            out -= torch.empty_like(out).exponential_().log()
-        elif not greedy:
-            out += self.log_std.exp() * torch.randn_like(out)
-        return (out.argmax(-1) if self.discrete else out).cpu().numpy()
-
-    def actor(self, greedy: bool = True) -> Callable[[np.ndarray], np.ndarray]:
-        """A function from flat float32 observations [N, size] to the environment's actions."""
-        return lambda obs: self.to_env(self.choose(obs, greedy))
-
-
-class Critic(nn.Module):
-    """V(s) in reward units. The network's own output is standardised, so any scale suits it."""
-
-    def __init__(self, normalize: Normalizer, hidden: tuple[int, ...]) -> None:
-        super().__init__()
-        self.normalize = normalize
-        self.net = mlp(len(normalize.mean), hidden, 1)
-        self.targets, self.mean, self.std = Normalizer(1), 0.0, 1.0
+    def update(self, rows: Tensor) -> None:
+        super().update(rows[:: 1 + len(rows) // 64] if self.pixels else rows)  # A sample will do.
+        if self.pixels:  # All pixels share a scale, so that a shape looks the same everywhere.
+            brightest = rows[:, self.pixels].max().clamp(min=1)
+            self.std[self.pixels] = self.high[self.pixels].clamp_(min=brightest) / 4
 
     def forward(self, obs: Tensor) -> Tensor:
-        return self.mean + self.std * self.net(self.normalize(obs)).squeeze(-1)
+        x = super().forward(obs)
+        if not self.pixels:
+            return x
+        picture = x[..., self.pixels].reshape(-1, *self.shape).movedim(4, 1).flatten(1, 2)
+        seen = self.conv(picture).reshape(*x.shape[:-1], -1)
+        return torch.cat([x[..., : self.pixels.start], seen, x[..., self.pixels.stop :]], -1)
 
-    def rescale(self, target: Tensor) -> None:
-        """Standardise by all the targets so far, but never centre above the latest ones.
 
-        In strange states a ReLU network exaggerates its output. A negative one deters exploring.
-        """
-        self.targets.update(target[:, None])
-        self.mean = min(self.targets.mean.item(), target.mean().item())
-        self.std = self.targets.std.item()
+def entries(space: Any) -> Iterator[tuple[str, Any, slice]]:
+    """The name, space and columns of each entry of a Dict. Any other space is a single entry."""
+    start = 0
+    for name, part in space.items() if isinstance(space, Dict) else [("", space)]:
+        yield name, part, slice(start, start + flatdim(part))
+        start += flatdim(part)
 
-    def loss(self, obs: Tensor, target: Tensor) -> Tensor:
-        return nn.functional.mse_loss(self(obs), target) / self.std**2
+
+def as_rows(space: Any, obs: Any) -> np.ndarray:
+    """A batch of observations as rows in their own dtype, laid out as by `gym.spaces.flatten`."""
+    if isinstance(space, Dict | Tuple) and isinstance(obs, dict | tuple):
+        keys = space.keys() if isinstance(space, Dict) else range(len(space))
+        return np.hstack([as_rows(space[key], obs[key]) for key in keys])
+    if isinstance(obs, np.ndarray) and obs.size == len(obs) * flatdim(space):
+        return obs.reshape(len(obs), -1)
+    one_hot = isinstance(space, Discrete | MultiDiscrete)
+    return np.array([gym.spaces.flatten(space, o) for o in obs], bool if one_hot else None)
+
+
+class ActionMap(nn.Module):
+    """Turns the network's action, indices or a vector around [-1, 1], into a legal one."""
+
+    def __init__(self, space: Any) -> None:
+        super().__init__()
+        self.discrete = isinstance(space, Discrete | MultiDiscrete)
+        if self.discrete:
+            low = self.center = np.array(space.start, np.int64)
+            high = np.array(low + (space.n if isinstance(space, Discrete) else space.nvec) - 1)
+            self.radius, self.bounded = np.array(1), np.array(False)
+        elif isinstance(space, Box) and space.low.dtype.kind == "f":
+            low, high = space.low, space.high
+            self.bounded = np.maximum(abs(low), abs(high)) < np.float32(1e30)
+            self.center = (np.where(self.bounded, high, 1) + np.where(self.bounded, low, -1)) / 2
+            self.radius = np.where(self.bounded, high, 1) - self.center
+        else:
+            kinds = "Discrete, MultiDiscrete or a Box of floats"
+            hint = "for MultiBinary, add --wrappers chalkrl.tools.wrappers:BinaryActions"
+            raise RunError(f"actions must be {kinds}, not {space} ({hint})")
+        self.bounds, self.dtype = (low, high), space.dtype
+        self.low, self.high = nn.Buffer(torch.tensor(low)), nn.Buffer(torch.tensor(high))
+
+    def forward(self, action: np.ndarray, squashed: Any = None) -> np.ndarray:
+        low, high = self.bounds
+        action = action.reshape(-1, *low.shape)
+        if squashed is not None:
+            action = np.where(self.bounded, np.tanh(action), action)
+        action = self.center + self.radius * action
+        return np.minimum(np.maximum(action, low), high).astype(self.dtype)
+
+
+class Choices:
+    """Gives forbidden actions the lowest score, and each part of a MultiDiscrete its own row."""
+
+    def __init__(self, env: Any) -> None:
+        actions, self.mask = env.action_space, None
+        self.sizes = actions.nvec if isinstance(actions, MultiDiscrete) else None
+        for name, part, columns in entries(env.observation_space):
+            if name == "action_mask" and not isinstance(actions, Box):
+                self.mask = columns
+                if flatdim(part) != flatdim(actions):
+                    raise RunError(f"action_mask, {part}, needs one flag per choice of {actions}")
+
+    def __call__(self, scores: Tensor, obs: Tensor) -> Tensor:
+        if self.mask:  # A state that allows nothing is the end of an episode, and stays unmasked.
+            allowed = obs[..., self.mask] != 0
+            forbidden = ~allowed & allowed.any(-1, keepdim=True)
+            scores = scores.masked_fill(forbidden, torch.finfo(scores.dtype).min)
+        if self.sizes is None:
+            return scores
+        parts = scores.movedim(-1, 0).split(self.sizes.ravel().tolist())
+        rows = nn.utils.rnn.pad_sequence(list(parts), batch_first=True, padding_value=-math.inf)
+        return rows.movedim((0, 1), (-2, -1)).unflatten(-2, self.sizes.shape)
+
+
+def set_squashing(policy: Policy, squash: Any) -> None:
+    policy.register_buffer("squashed", torch.tensor(True) if squash else None)
+    policy.register_load_state_dict_pre_hook(copy_squashing)
+
+
+def copy_squashing(policy: Policy, saved: dict[str, Tensor], *_: Any) -> None:
+    """A policy that loads weights squashes its actions only if they were trained so."""
+    policy.register_buffer("squashed", saved.get("squashed"))
+
+
+@torch.inference_mode()
+def choose(policy: Policy, obs: Any, greedy: bool = False) -> np.ndarray:
+    """A sample of π(·|s), or its mode. Making the distribution first would take twice as long."""
+    obs = policy.normalize.tensor(obs)
+    out = policy.net(policy.normalize(obs))
+    if policy.to_env.discrete:  # The argmax of the logits plus Gumbel noise is a sample.
+        out = out if greedy else out - torch.empty_like(out).exponential_().log()
+        return policy.allowed(out, obs).argmax(-1).cpu().numpy()
+    return (out if greedy else out + policy.log_std.exp() * torch.randn_like(out)).cpu().numpy()
+
+
+class TargetUnits(nn.Module):
+    """Turns a network's output into reward units, by the statistics of its targets so far."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.targets = Normalizer(Box(-np.inf, np.inf, [1], np.float64))
+        self.center, self.unit = nn.Buffer(torch.tensor(0.0)), nn.Buffer(torch.tensor(1.0))
+
+    def update(self, y: Tensor) -> None:
+        # A ReLU network exaggerates its output in strange states, and a negative one would deter
+        # the policy from going there. So the centre is never above the latest targets' mean.
+        self.targets.update(y[:, None])
+        self.center.copy_(self.targets.mean[0].minimum(y.mean()))
+        self.unit.copy_(self.targets.std[0])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.center + self.unit * x
+
+
+class Adam:
+    """Adam through torch's function. Its class takes a second to import, and cannot be compiled."""
+
+    def __init__(self, *models: Any, eps: float = 1e-12, max_norm: float | None = None) -> None:
+        self.weights = [w for m in models for w in ([m] if torch.is_tensor(m) else m.parameters())]
+        self.means = [torch.zeros_like(w) for w in self.weights]
+        self.squares = [torch.zeros_like(w) for w in self.weights]
+        self.counts = [w.new_zeros(()) for w in self.weights]
+        self.rate, self.max_norm = self.weights[0].new_zeros(()), max_norm
+        self.options: Any = dict(beta1=0.9, beta2=0.999, eps=eps, fused=True)
+        self.options |= dict(weight_decay=0, amsgrad=False, maximize=False)
+
+    def anneal(self, first_rate: float, progress: float) -> None:
+        """Lower the step size linearly to 0, as the run's progress goes from 0 to 1."""
+        self.rate.fill_(first_rate * (1 - progress))
+
+    def descend(self, loss_function: Callable, *inputs: Any) -> Any:
+        """Take one step down a loss. Returns what the function does: the loss, and any extras."""
+        result = loss_function(*inputs)
+        loss = result[0] if isinstance(result, tuple) else result
+        grads = torch.autograd.grad(loss, self.weights, materialize_grads=True)
+        if self.max_norm:
+            shrink = (self.max_norm / nn.utils.get_total_norm(grads, foreach=True)).clamp(max=1)
+            grads = tuple(g * shrink for g in grads)
+        state: Any = [g.contiguous() for g in grads], self.means, self.squares, [], self.counts
+        with torch.no_grad():
+            adam(self.weights, *state, lr=self.rate, **self.options)
+        return result
+
+    def check(self, step: int) -> None:
+        check_finite(step, network=nn.utils.parameters_to_vector(self.weights).sum().item())
+
+
+def explained_variance(value: Tensor, y: Tensor) -> float:
+    """1 for a critic that predicts its targets, and 0 for one that is no better than their mean."""
+    return 1 - ((y - value).var(correction=0) / y.var(correction=0)).item()
 
 
 class Trajectories(NamedTuple):
@@ -171,279 +481,336 @@ class Trajectories(NamedTuple):
 
     obs: Tensor
     action: Tensor
-    alive: Tensor  # false in the padding
-    reward: Tensor  # 0 in the padding
+    alive: Tensor  # It is false in the padding.
+    reward: Tensor  # It is 0 in the padding.
 
 
-def sample_trajectories(policy: Policy, envs: Envs, budget: float) -> Trajectories | None:
-    """One episode from each copy, or None if finishing them would overrun the step budget."""
-    steps, obs = [], envs.restart()
-    while any(envs.running):
-        if envs.steps + sum(envs.running) > budget:
+def sample_trajectories(policy: Policy, envs: Monitor, budget: float) -> Trajectories | None:
+    """One episode in each environment, or None if finishing them would overrun the step budget."""
+    steps: list[tuple[np.ndarray, ...]] = []
+    is_first, (obs, _) = envs.steps == 0, envs.reset()
+    while envs.running.any() and len(steps) < envs.guard:
+        if envs.steps + np.count_nonzero(envs.running) > budget:
+            if is_first:
+                advice = "raise it, or put max_episode_steps into --env-kwargs"
+                raise RunError(f"--total-timesteps ran out before the first episodes did: {advice}")
             return None
-        action, alive = policy.choose(obs), envs.running.copy()
-        next_obs, reward, _, _ = envs.step(policy.to_env(action))
-        steps.append((obs, action, alive, reward))
+        action = choose(policy, obs)
+        next_obs, reward, *_ = envs.step(policy.to_env(action, policy.squashed))
+        steps.append((obs, action, envs.real, reward))
         obs = next_obs
+    require_ending(envs)
     device = policy.normalize.mean.device
     return Trajectories(*(torch.as_tensor(np.array(field), device=device) for field in zip(*steps)))
-
-
-def monte_carlo_returns(reward: Tensor, gamma: float, reward_to_go: bool) -> Tensor:
-    """G_t [T, N]. There is no bootstrap: at a time limit, the rewards beyond it are lost."""
-    returns = reward.cpu().numpy().copy()  # numpy is the faster at many tiny steps
-    for t in reversed(range(len(returns) - 1)):
-        returns[t] += gamma * returns[t + 1]
-    if not reward_to_go:
-        returns[:] = returns[0]
-    return torch.as_tensor(returns, device=reward.device)
-
-
-def sum_of_others(x: Tensor) -> Tensor:
-    """Sum over trajectories [..., N], leaving each one's own out, which would bias its gradient."""
-    return x.sum(-1, keepdim=True) - x
-
-
-def mean_baseline(returns: Tensor) -> Tensor:
-    """b_t [T, N]: the other trajectories' mean G_t."""
-    return sum_of_others(returns) / (returns.shape[1] - 1)
-
-
-def optimal_baseline(policy: Policy, paths: Trajectories, returns: Tensor) -> Tensor:
-    """b* = E[g·h] / E[‖g‖²] [N], with g = Σ_t ∇log π(a_t|s_t) and h = Σ_t ∇log π(a_t|s_t)·G_t."""
-
-    def gradient(of: Tensor) -> Tensor:
-        parts = torch.autograd.grad(of, list(policy.parameters()), retain_graph=True)
-        return nn.utils.parameters_to_vector(parts).double()
-
-    g_dot_h, g_dot_g = [], []
-    for i, alive in enumerate(paths.alive.T):
-        log_prob = policy(paths.obs[alive, i]).log_prob(paths.action[alive, i])
-        g, h = gradient(log_prob.sum()), gradient(log_prob @ returns[alive, i])
-        g_dot_h.append(g @ h)
-        g_dot_g.append(g @ g)
-    ratio = sum_of_others(torch.stack(g_dot_h)) / sum_of_others(torch.stack(g_dot_g))
-    return ratio.nan_to_num(0, 0, 0).float()  # a policy that is certain has g = 0
-
-
-def weights(
-    policy: Policy, critic: Critic, paths: Trajectories, args: Args
-) -> tuple[Tensor, Tensor]:
-    """G_t, and G_t − b for the chosen baseline, at every real step."""
-    returns = monte_carlo_returns(paths.reward, args.gamma, args.reward_to_go)
-    baseline = torch.zeros_like(returns)
-    if args.baseline == "mean":
-        baseline = mean_baseline(returns)
-    elif args.baseline == "optimal":
-        baseline = optimal_baseline(policy, paths, returns)
-    elif args.baseline == "value":
-        baseline[paths.alive] = critic(paths.obs[paths.alive]).detach()
-    return returns[paths.alive], (returns - baseline)[paths.alive]
-
-
-def policy_objective(log_prob: Tensor, weight: Tensor, num_trajectories: int) -> Tensor:
-    """Sum over time, mean over trajectories. Departure: no γᵗ, so it is exact only at γ = 1."""
-    return (log_prob * weight).sum() / num_trajectories
-
-
-def explained_variance(value: Tensor, target: Tensor) -> float:
-    """1 for a critic that predicts its targets, 0 for one that is no better than their mean."""
-    return 1 - ((target - value).var(correction=0) / target.var(correction=0)).item()
-
-
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
-    """One gradient step, on the optimiser's own parameters only."""
-    optimizer.zero_grad()
-    loss.backward(inputs=optimizer.param_groups[0]["params"])
-    optimizer.step()
-
-
-def train(args: Args) -> Iterator[tuple[Policy, dict[str, float]]]:
-    """Yield the policy and its metrics after each batch."""
-    set_up_torch(args)
-    envs = Envs(args, args.num_envs)
-    policy = Policy(envs.copies[0], args).to(args.device)
-    critic = Critic(policy.normalize, args.hidden).to(args.device)
-    policy_optimizer = torch.optim.Adam(policy.parameters(), fused=True)
-    critic_optimizer = torch.optim.Adam(critic.parameters(), fused=True)
-    step = 0
-
-    # 1. Sample N whole trajectories from π.
-    while paths := sample_trajectories(policy, envs, budget=args.total_timesteps):
-        for optimizer in (policy_optimizer, critic_optimizer):
-            anneal(optimizer, args.learning_rate, done=step / args.total_timesteps)
-        step, obs, action = envs.steps, paths.obs[paths.alive], paths.action[paths.alive]
-
-        # 2. Returns, less the baseline.
-        returns, weight = weights(policy, critic, paths, args)
-
-        # 3. Ascend (1/N) Σ_i Σ_t log π(a_t|s_t)·(G_t − b).
-        pi = policy(obs)
-        objective = policy_objective(pi.log_prob(action), weight, args.num_envs)
-        descend(policy_optimizer, -objective)
-        check_finite(step, loss=objective.item())
-        metrics = {"entropy": pi.entropy().mean().item()}
-
-        # V and the statistics see this batch only now: a baseline fitted to it would be biased.
-        policy.normalize.update(obs)
-        if args.baseline == "value":
-            critic.rescale(returns)
-            for _ in range(args.critic_updates):
-                descend(critic_optimizer, critic.loss(obs, returns))
-            metrics["value"] = (returns - weight).mean().item()
-            metrics["explained_variance"] = explained_variance(returns - weight, returns)
-        yield policy, {"step": step, **envs.report(), **metrics}
-
-    if step == 0:
-        raise RunError("--total-timesteps is less than one batch of --num-envs whole episodes")
-
-
-# ---------------------------------- Plumbing: no algorithm below ----------------------------------
 
 
 class RunError(Exception):
     """A fault that one line explains. The command line prints it without a traceback."""
 
 
-def check_flags(args: Args, positive: str, fractions: str = "") -> None:
-    """No number may be negative, the `positive` flags 0, or the `fractions` above 1."""
-    for name, value in vars(args).items():
-        low = "above" if name in positive.split() else "at least"
-        high, limit = ("at most 1", 1) if name in fractions.split() else ("finite", sys.maxsize)
-        for x in value if isinstance(value, tuple) else [value]:
-            if isinstance(x, int | float) and (not 0 <= x <= limit or x == 0 and low == "above"):
-                raise RunError(f"--{name.replace('_', '-')} must be {low} 0 and {high}, not {x}")
+def check_flags(args: Args, positive: str, fractions: str = "", at_least_0: str = "") -> None:
+    """Refuse a flag that is not among its choices, or is outside the range named for it."""
+    ranges = [
+        (positive, "above 0 and finite", lambda x: 0 < x <= sys.maxsize),
+        (fractions, "from 0 to 1", lambda x: 0 <= x <= 1),
+        (f"seed {at_least_0}", "at least 0 and finite", lambda x: 0 <= x <= sys.maxsize),
+    ]
+    for name, kind in get_type_hints(type(args)).items():
+        flag, value = "--" + name.replace("_", "-"), getattr(args, name)
+        if get_origin(kind) is Literal and value not in get_args(kind):
+            raise RunError(f"{flag} must be one of {get_args(kind)}, not {value!r}")
+        for names, wanted, holds in ranges:
+            if name in names.split() and value is not None and not all(map(holds, np.ravel(value))):
+                raise RunError(f"{flag} must be {wanted}, not {value}")
 
 
 def check_finite(step: int, **values: Any) -> None:
     for name, value in values.items():
         if not np.isfinite(value).all():
-            cause = "training diverged: " if name in ("loss", "action") else ""
+            cause = "training diverged: " if name in ("network", "action") else ""
             raise RunError(f"{cause}the {name} is NaN or infinite at step {step}")
+
+
+def seed_globals(args: Args, purpose: str) -> int:
+    """Seed the global generators, which some environments use. Each purpose has its own seed."""
+    random.seed(f"{purpose} {args.seed}")
+    seed = random.getrandbits(30)  # Simulators may take no more than a signed 32-bit integer.
+    np.random.seed(seed)
+    return seed
 
 
 def set_up_torch(args: Args) -> None:
     if args.device == "cuda" and not torch.cuda.is_available():
         raise RunError("--device cuda: this torch finds no CUDA device")
-    torch.manual_seed(args.seed)
-    torch.set_num_threads(1)  # networks this small lose time to threads
+    torch.manual_seed(seed_globals(args, "weights"))
+    torch.set_num_threads(getattr(args, "threads", 1))  # Small networks lose time to threads.
     torch.set_float32_matmul_precision("medium" if args.bfloat16 else "highest")
 
 
-def anneal(optimizer: torch.optim.Optimizer, rate: float, done: float) -> None:
-    """Decay the learning rate linearly, as the share of the run that is `done` goes to 1."""
-    optimizer.param_groups[0]["lr"] = rate * (1 - done)
+def load_function(name: str) -> Callable:
+    module, _, attribute = name.rpartition(":")
+    try:
+        function = getattr(importlib.import_module(module), attribute, None) if module else None
+    except ModuleNotFoundError as error:
+        raise RunError(f"cannot import {name}: {error}") from None
+    if not callable(function):
+        raise RunError(f"{name} does not name a function, as module:function would")
+    return function
 
 
 def make_env(args: Args) -> gym.Env:
-    """One environment. If it has no time limit, it gets one of 1,000 steps."""
+    """One environment, inside its --wrappers."""
     try:
-        kwargs = {"disable_env_checker": True, **json.loads(args.env_kwargs)}
+        given = json.loads(args.env_kwargs) if isinstance(args.env_kwargs, str) else args.env_kwargs
+        kwargs = {"disable_env_checker": True, **given}
     except (ValueError, TypeError):
         raise RunError(f"--env-kwargs must be a JSON object, not {args.env_kwargs}") from None
+    wrappers = [load_function(name) for name in args.wrappers]
     try:
         env = gym.make(args.env_id, **kwargs)
     except Exception as error:
         bad_id = isinstance(error, gym.error.Error | ModuleNotFoundError)
         if not (bad_id or re.search("keyword argument|`max_episode_steps`", str(error))):
-            raise  # a bug in the environment keeps its traceback
+            raise  # A bug in the environment keeps its traceback.
         raise RunError(f"cannot make {args.env_id}: {error}") from None
-    if not env.observation_space.is_np_flattenable:
-        raise RunError(f"observations must have a fixed size, unlike {env.observation_space}")
-    return env if env.spec and env.spec.max_episode_steps else gym.wrappers.TimeLimit(env, 1000)
+    for wrapper in wrappers:
+        env = wrapper(env)
+    with contextlib.suppress(NotImplementedError):
+        if env.observation_space.is_np_flattenable:
+            return env
+    env.close()
+    raise RunError(
+        f"observations need a fixed size, unlike {env.observation_space}; see --wrappers"
+    )
 
 
-class ActionMap(nn.Module):
-    """Turns the network's action, an index or a vector around [-1, 1], into a legal one."""
-
-    def __init__(self, space: gym.Space) -> None:
-        super().__init__()
-        if isinstance(space, Discrete):
-            low, high = np.array(space.start), np.array(space.start + space.n - 1)
-            self.center, self.radius = low, np.array(1)
-        elif isinstance(space, Box) and space.low.dtype.kind == "f":
-            low, high = space.low, space.high
-            bounded = np.maximum(abs(low), abs(high)) < np.float32(1e30)
-            self.center = (np.where(bounded, high, 1) + np.where(bounded, low, -1)) / 2
-            self.radius = np.where(bounded, high, 1) - self.center
-        else:
-            raise RunError(f"actions must be Discrete or a Box of floats, not {space}")
-        self.bounds = low, high  # for speed; the buffers below put them into policy.pt
-        self.low, self.high = nn.Buffer(torch.tensor(low)), nn.Buffer(torch.tensor(high))
-
-    def forward(self, action: np.ndarray) -> np.ndarray:
-        low, high = self.bounds
-        action = self.center + self.radius * action.reshape(-1, *low.shape)
-        return np.minimum(np.maximum(action, low), high).astype(low.dtype)
+def spaces(args: Args, envs: Any = None) -> Any:
+    """The spaces of one of these environments, or else of one that is made and closed again."""
+    if envs is None:
+        with make_env(args) as env:
+            return env
+    observations, actions = envs.single_observation_space, envs.single_action_space
+    return SimpleNamespace(observation_space=observations, action_space=actions)
 
 
-class Envs:
-    """Copies of the environment, stepped together. A copy that ends waits for `restart`."""
+class Member(gym.Wrapper):
+    """One environment of a vector. If it `waits`, it idles after an episode until given a seed."""
 
-    def __init__(self, args: Args, count: int, stream: int = 0) -> None:
-        self.copies = [make_env(args) for _ in range(count)]
-        space = self.copies[0].observation_space
-        if not (isinstance(space, Box) and len(space.shape) == 1):
-            self.copies = [gym.wrappers.FlattenObservation(env) for env in self.copies]
-        seeds = np.random.SeedSequence([args.seed, stream]).generate_state(count)
-        self.seeds = dict(enumerate(seeds.tolist()))  # each serves its copy's first reset
-        self.obs = np.zeros((count, flatdim(space)), np.float32)
-        self.running = [False] * count
-        self.returns = np.zeros(count)  # of each copy's latest episode
-        self.finished: list[float] = []  # returns since the last report
-        self.steps = 0
+    def __init__(self, args: Args, index: int, waits: bool) -> None:
+        if args.vectorization == "async" and multiprocessing.current_process().daemon:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the main process.
+        seed_globals(args, f"environment {index}")
+        super().__init__(make_env(args))
+        limit = self.spec and self.spec.max_episode_steps
+        self.waits, self.metadata = waits, {**self.metadata, "max_episode_steps": limit}
 
-    def restart(self) -> np.ndarray:
-        """Reset the copies that have ended, and return every copy's observation."""
-        if not all(self.running):
-            for i, env in enumerate(self.copies):
-                if not self.running[i]:
-                    self.obs[i], _ = env.reset(seed=self.seeds.pop(i, None))
-                    self.running[i], self.returns[i] = True, 0
-            check_finite(self.steps, observation=self.obs)
-        return self.obs.copy()
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
+        self.idle = self.waits and seed is None
+        if not self.idle:
+            self.first, _ = self.env.reset(seed=seed, options=options)
+        return self.first, {}
 
-    def step(self, action: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """Step the running copies, and return s′, r, term and trunc. The others get r = 0."""
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        if self.idle:
+            return self.first, 0.0, False, False, {}
+        obs, reward, term, trunc, _ = self.env.step(action)
+        return obs, np.asarray(reward).item(), term, trunc, {}  # A vector is slow to merge infos.
+
+
+class Monitor(gym.vector.VectorWrapper):
+    """Flattens a vector environment's observations, and counts its transitions and returns.
+
+    The step after an ending only resets, so it is not `real`. For `whole` episodes, no later
+    step is real either, until the next `reset`.
+    """
+
+    def __init__(self, envs: Any, args: Args, whole: bool) -> None:
+        super().__init__(envs)
+        self.args, self.whole, self.steps = args, whole, 0
+        self.guard = max(100_000, self.metadata.get("max_episode_steps") or 0)  # Steps an episode.
+        self.finished: list[float] = []
+        self.reseed("training")
+        if not whole:
+            self.reset()
+
+    def reseed(self, purpose: str) -> None:
+        self.seed = seed_globals(self.args, purpose)
+        torch.manual_seed(self.seed)
+
+    def reset(self, **_: Any) -> Any:
+        obs, info = self.env.reset(seed=self.seed)
+        self.seed += self.num_envs
+        self.obs, self.returns = (
+            as_rows(self.single_observation_space, obs).copy(),
+            np.zeros(self.num_envs),
+        )
+        self.running, self.ended = np.ones(self.num_envs, bool), np.zeros(self.num_envs, bool)
+        check_finite(self.steps, observation=self.obs)
+        return self.obs, info
+
+    def step(self, action: Any) -> Any:
         check_finite(self.steps, action=action)
-        self.steps += sum(self.running)
-        reward = np.zeros(len(action), np.float32)
-        term, trunc = np.zeros(len(action), bool), np.zeros(len(action), bool)
-        for i, env in enumerate(self.copies):
-            if self.running[i]:
-                self.obs[i], reward[i], term[i], trunc[i], _ = env.step(action[i])
-                if term[i] or trunc[i]:
-                    self.running[i] = False
-                    self.finished.append(float(self.returns[i] + reward[i]))
-        self.returns += reward
+        obs, reward, term, trunc, info = self.env.step(action)
+        self.obs, self.real = as_rows(self.single_observation_space, obs).copy(), self.running
+        reward, term, trunc = (
+            np.ravel(reward) * self.real,
+            np.array(term, bool),
+            np.array(trunc, bool),
+        )
+        self.steps += int(np.count_nonzero(self.real))
         check_finite(self.steps, observation=self.obs, reward=reward)
-        return self.obs.copy(), reward, term, trunc
+        self.term, self.ended = term, term | trunc
+        self.running = self.real & ~self.ended if self.whole else ~self.ended
+        self.returns += reward
+        if np.count_nonzero(self.ended):
+            self.finished += self.returns[self.ended & self.real].tolist()
+            self.returns *= self.whole | self.running
+        return self.obs, reward.astype(np.float32), term, trunc, info
 
     def report(self) -> dict[str, float]:
-        """The number and the mean return of the episodes that ended since the last report."""
+        """The step, and the number and mean return of the episodes since the last report."""
         returns, self.finished = self.finished, []
         mean = sum(returns) / len(returns) if returns else math.nan
-        return {"episodes": len(returns), "return": mean}
+        return {"step": self.steps, "episodes": len(returns), "return": mean}
 
 
-def evaluate(policy: Any, args: Args, greedy: bool = True) -> np.ndarray:
-    """The returns of fresh episodes. Training's environments and random numbers are untouched."""
-    envs, act = Envs(args, args.eval_episodes, stream=1), policy.actor(greedy)
-    obs = envs.restart()
-    with torch.random.fork_rng(devices=[0] if args.device == "cuda" else []):
-        while any(envs.running):
-            obs, *_ = envs.step(act(obs))
-    return envs.returns
+@contextlib.contextmanager
+def open_vector(args: Args, given: Any, waits: bool = False, most: Any = None) -> Iterator[Any]:
+    """The caller's vector environment, which stays open, or a new one, which is closed again."""
+    if given is not None:
+        replace(args, num_envs=given.num_envs)  # This checks the other flags against their number.
+        mode = gym.vector.AutoresetMode(given.metadata.get("autoreset_mode", "NextStep"))
+        if mode != gym.vector.AutoresetMode.NEXT_STEP:
+            raise RunError(f"envs must have Gymnasium's default autoreset_mode, not {mode.name}")
+        yield given
+        return
+    kind = gym.vector.AsyncVectorEnv if args.vectorization == "async" else gym.vector.SyncVectorEnv
+    members: Any = [partial(Member, args, i, waits) for i in range(args.num_envs)[:most]]
+    vector = kind(members, copy=False)
+    try:
+        yield vector
+    finally:
+        with warnings.catch_warnings(action="ignore"):  # Ctrl-C may leave a step unanswered.
+            vector.close(timeout=2)
 
 
-def save(path: Path, content: dict[str, Any]) -> None:
-    """Write JSON or tensors under another name and then rename, so a file is never half there."""
-    partial = path.with_suffix(".partial")
-    if path.suffix == ".json":
-        partial.write_text(json.dumps(content, indent=2))
-    else:
-        torch.save({name: tensor.cpu() for name, tensor in content.items()}, partial)
-    partial.replace(path)
+@contextlib.contextmanager
+def open_envs(args: Args, given: Any = None, episodes: int | None = None) -> Iterator[Monitor]:
+    """Environments that run on and on or, if `episodes` are asked for, play them in rounds."""
+    with open_vector(args, given, waits=bool(episodes), most=episodes) as vector:
+        yield Monitor(vector, args, whole=bool(episodes))
+
+
+def play(act: Act, envs: Monitor) -> Iterator[tuple[np.ndarray, ...]]:
+    """Yield s, a and r through one episode in each environment, or until the guard cuts it."""
+    obs, _ = envs.reset()
+    for _ in range(envs.guard):
+        action = act(obs)
+        next_obs, reward, *_ = envs.step(action.copy())
+        yield obs, action, reward
+        if not np.count_nonzero(envs.running):
+            return
+        obs = next_obs
+
+
+def require_ending(envs: Monitor) -> None:
+    if envs.running.any():
+        advice = "put max_episode_steps into --env-kwargs"
+        raise RunError(f"learning needs whole episodes, and one ran {envs.guard:,} steps: {advice}")
+
+
+def returns_of(policy: Any, envs: Monitor, greedy: Any, count: int, purpose: str) -> np.ndarray:
+    """The returns of `count` episodes, or of fewer if the guard cuts a round of them."""
+    envs.reseed(purpose)
+    returns: list[float] = []
+    while len(returns) < count and not (returns and envs.running.any()):
+        deque(play(policy.actor(greedy), envs), maxlen=0)
+        returns += envs.returns.tolist()
+    return np.array(returns[:count])
+
+
+@contextlib.contextmanager
+def keeping_generators(args: Args) -> Iterator[None]:
+    """Put the global random generators back as they were, so that training is not disturbed."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[0] if args.device == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def evaluate(policy: Any, args: Args, greedy: bool | None = None, envs: Any = None) -> np.ndarray:
+    """The returns of fresh episodes."""
+    with keeping_generators(args), open_envs(args, envs, args.eval_episodes) as envs:
+        return returns_of(policy, envs, greedy, args.eval_episodes, "evaluation")
+
+
+def greedy_is_enough(trial: Callable[[bool, int], np.ndarray], episodes: int) -> bool:
+    """Try both ways to act on the same few episodes. Sampling must win by two standard errors."""
+    count = min(max(episodes, 8), 16)
+    gain = np.array([s - g for g, s in zip(trial(True, count), trial(False, count))])
+    return bool(gain.mean() <= 2 * gain.std() / len(gain) ** 0.5)
+
+
+def judge(policy: Any, envs: Monitor, episodes: int) -> np.ndarray:
+    """The final returns. The policy samples from now on if a trial finds that clearly better."""
+    policy.greedy = greedy_is_enough(partial(returns_of, policy, envs, purpose="trial"), episodes)
+    return returns_of(policy, envs, policy.greedy, episodes, "evaluation")
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Write under another name and then rename, so that a file is never half there."""
+    scratch = path.with_suffix(".partial")
+    try:
+        scratch.write_bytes(content)
+        scratch.replace(path)
+    except OSError as error:
+        scratch.unlink(missing_ok=True)
+        raise RunError(f"cannot write {path}: {error.strerror}") from None
+
+
+def save_json(path: Path, content: dict[str, Any]) -> None:
+    write_whole(path, json.dumps(content, indent=2, default=str).encode())
+
+
+def probe(act: Act, obs: Tensor) -> list[Tensor]:
+    """The actions for some observations, and the last layer's outputs, which identify a network."""
+    outputs: list[Tensor] = []
+    watching = nn.modules.module.register_module_forward_hook(
+        lambda layer, _, out: outputs.append(out.clone()) if isinstance(layer, nn.Linear) else None
+    )
+    with watching, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return [torch.tensor(act(obs.numpy())), *(torch.tensor(x.tolist()) for x in outputs[-1:])]
+
+
+def save_policy(folder: Path, policy: Any) -> None:
+    """Save the weights with a probe, by which a reader can check that it has the same network."""
+    policy = copy.deepcopy(policy).cpu()
+    noise = torch.randn(8, len(policy.normalize.mean), generator=torch.Generator().manual_seed(0))
+    obs, saved = policy.normalize.mean + policy.normalize.std * noise, policy.state_dict()
+    saved.probe = [obs, *probe(policy.actor(greedy=True), obs)]
+    torch.save(saved, content := io.BytesIO())
+    write_whole(folder / "policy.pt", content.getvalue())
+
+
+def save_row(path: Path, metrics: dict[str, Any]) -> None:
+    """Add a row to a CSV file. A metric that comes for the first time gets a new column."""
+    row = {name: x.item() if hasattr(x, "item") else x for name, x in metrics.items()}
+    try:
+        with open(path, "r+", newline="", encoding="utf-8") as file:
+            rows = csv.DictReader(file)
+            columns = [*dict.fromkeys([*(rows.fieldnames or []), *row])]
+            if columns == rows.fieldnames:
+                file.seek(0, io.SEEK_END)
+                return csv.DictWriter(file, columns).writerow(row)
+            wider = csv.DictWriter(text := io.StringIO(), columns)
+            wider.writerows([dict(zip(columns, columns)), *rows, row])
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror}") from None
+    write_whole(path, text.getvalue().encode())
 
 
 def new_run_folder(script: str, args: Args) -> Path:
@@ -453,53 +820,73 @@ def new_run_folder(script: str, args: Args) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         if any(folder.iterdir()):
             raise FileExistsError("it is not empty")
-        (folder / "metrics.csv").touch(exist_ok=False)  # of two runs at once, one gets here first
+        (folder / "metrics.csv").touch(exist_ok=False)  # Of two runs at once, one gets here first.
     except OSError as error:
         raise RunError(f"cannot use the run folder {folder}: {error}") from None
+    write_whole(folder / "script.txt", Path(__file__).read_bytes())
+    origin = {"script": script, "file": Path(__file__).name, "stamp": stamp(folder, args)}
+    save_json(folder / "config.json", {**origin, "format": 2, "args": vars(args)})
     return folder
 
 
-def run(script: str, args: Args, reports: Iterator[Any], total: int, judge: Callable) -> None:
-    """Follow `train` to its end, printing and saving, and then `judge` the final policy."""
-    limit = getattr(make_env(args).spec, "max_episode_steps", None)
-    print(f"{script} on {args.env_id}, seed {args.seed}, episodes of at most {limit} steps")
-    torch.optim.Adam([torch.zeros(1)])  # the first optimiser imports a lot: keep it off the clock
+def stamp(folder: Path, args: Args) -> str:
+    """A mark that no copy of the folder keeps, by which the tools know a run as the user's own."""
+    made = (folder / "script.txt").stat()
+    return uuid.uuid5(uuid.NAMESPACE_OID, f"{made.st_ino, made.st_ctime_ns, args.env_id}").hex
+
+
+def follow(script: str, args: Args, reports: Any, total: int, save: Callable) -> tuple[Any, ...]:
+    """Run `train` to its end, printing and saving. Returns the policy, its folder and a summary."""
+    print(f"{script} on {args.env_id}, seed {args.seed}")
     start, shown, score = time.perf_counter(), -math.inf, ""
-    policy, metrics = first = next(reports)  # bad input fails here, before there is a folder
-    folder = new_run_folder(script, args)
-    save(folder / "config.json", {"script": script, "format": 1, "args": asdict(args)})
-    try:
-        with open(folder / "metrics.csv", "w", newline="", buffering=1) as file:
-            table = csv.DictWriter(file, [*metrics, "seconds"])
-            table.writeheader()
+    with contextlib.closing(reports):
+        policy, metrics = first = next(reports)  # Bad input fails here, before there is a folder.
+        folder = new_run_folder(script, args)
+        try:
             for policy, metrics in itertools.chain([first], reports):
-                step, seconds = metrics["step"], time.perf_counter() - start
-                table.writerow({**metrics, "seconds": round(seconds, 3)})
-                key = "return" if "return" in metrics else "loss"
-                score = score if math.isnan(metrics[key]) else f"{key} {metrics[key]:.4g}"
+                step, seconds = metrics["step"], metrics.get("seconds", time.perf_counter() - start)
+                save_row(folder / "metrics.csv", {**metrics, "seconds": round(seconds, 3)})
+                key = next((k for k in ("return", "rms_error", "loss") if k in metrics), "step")
+                score = score if metrics[key] != metrics[key] else f"{key} {metrics[key]:.4g}"
                 if seconds > shown + min(1 + seconds / 10, 30):
                     shown, left = seconds, seconds * (total - step) / step
-                    save(folder / "policy.pt", policy.state_dict())
+                    save(folder, policy)
                     pace = f"{step / seconds:,.0f} steps/s  {left:.0f} s left"
                     print(f"{step / total:4.0%}  {pace}  {score}", flush=True)
-    except KeyboardInterrupt:
-        sys.exit(f"interrupted at step {metrics['step']}; saved to {folder}")
-    finally:
-        if not isinstance(sys.exception(), RunError):  # after a NaN, keep the last good policy
-            save(folder / "policy.pt", policy.state_dict())
-    result = float(judge(policy, args).mean())
-    save(folder / "summary.json", {"eval_return": result, "steps": step, "train_seconds": seconds})
-    print(f"return {result:.5g} over {args.eval_episodes} fresh episodes; saved to {folder}")
+        except KeyboardInterrupt:
+            sys.exit(f"interrupted at step {metrics['step']}; saved to {folder}")
+        finally:
+            if not isinstance(sys.exception(), RunError):  # After a NaN, keep the last good one.
+                save(folder, policy)
+    return policy, folder, {"steps": step, "train_seconds": seconds}
+
+
+def run(script: str, args: Args, reports: Reports, total: int, judge: Callable) -> None:
+    """Train into a run folder, and then `judge` the final policy on fresh episodes."""
+    policy, folder, summary = follow(script, args, reports, total, save_policy)
+    with open_envs(args, episodes=args.eval_episodes) as envs:
+        returns = judge(policy, envs, args.eval_episodes)
+    finish(folder, summary, returns, policy.greedy, envs)
+
+
+def finish(folder: Path, summary: Any, returns: np.ndarray, greedy: bool, envs: Any) -> None:
+    """Write the summary, which marks the run as finished, and print the last line."""
+    score = returns.mean()
+    save_json(folder / "summary.json", {"eval_return": score, **summary, "greedy": greedy})
+    notes = "" if greedy else ", with sampled actions"
+    if np.any(envs.running):
+        notes += f", cut at {envs.guard:,} steps for want of max_episode_steps"
+    print(f"return {score:.5g} over {len(returns)} fresh episodes{notes}; saved to {folder}")
 
 
 def main(args: Args) -> None:
-    run("reinforce", args, train(args), args.total_timesteps, evaluate)
+    run("reinforce", args, train(args), args.total_timesteps, judge)
 
 
 if __name__ == "__main__":
-    sys.path.append("")  # lets module:Name find a module in the current folder
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # `kill` saves as Ctrl-C does
+    sys.path.append("")  # This lets module:name find a module in the current folder.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # `kill` then saves as Ctrl-C does.
     try:
         main(tyro.cli(Args))
-    except (RunError, KeyboardInterrupt) as error:
+    except (RunError, gym.error.Error, KeyboardInterrupt) as error:
         sys.exit(" ".join(str(error).split()) or "interrupted")

@@ -2,21 +2,26 @@
 
 import functools
 import os
+from pathlib import Path
 
 import numpy as np
 
 
 @functools.cache
-def weights() -> dict[str, np.ndarray]:
-    with np.load(os.environ["EXPERT_WEIGHTS"], allow_pickle=False) as file:
+def weights(task: str) -> dict[str, np.ndarray]:
+    """They lie in the folder that the variable BENCHMARK_DATA names."""
+    with np.load(Path(os.environ["BENCHMARK_DATA"], f"{task}_expert.npz")) as file:
         return dict(file)
 
 
-def mujoco(obs: np.ndarray) -> np.ndarray:
-    """The tanh network in the .npz file that the variable EXPERT_WEIGHTS names."""
-    w = weights()
+def tanh_network(task: str, obs: np.ndarray) -> np.ndarray:
+    w = weights(task)
     x = np.tanh((obs - w["mean"]) / w["std"] @ w["w0"] + w["b0"])
     return np.ravel(np.tanh(x @ w["w1"] + w["b1"]) @ w["w2"] + w["b2"])
+
+
+hopper = functools.partial(tanh_network, "hopper")
+halfcheetah = functools.partial(tanh_network, "halfcheetah")
 
 
 def balance(obs: np.ndarray) -> int:

@@ -2,9 +2,6 @@
 
 import os
 import shlex
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -13,11 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tools import RunError
 from tools.convert import convert
-from tools.episodes import episodes_of
-from tools.plot import draw_runs, figure
+from tools.figures import figure
+from tools.jobs import Job, plan, run_jobs
+from tools.plot import draw_runs
 from tools.policies import load_policy
 from tools.runs import Run
+from tools.scripts import load_script
+from tools.stages import episodes_of
+from tools.training import parse
 
 from . import ROOT
 from .table import Row, write_table
@@ -40,13 +42,13 @@ def score(run: Run) -> float:
     """The run's own evaluation, except that Push-T is scored by each episode's best reward."""
     if "PushT" not in run.args["env_id"]:
         return run.summary()["eval_return"]
-    episodes = episodes_of(*load_policy(run.folder, eval_episodes=100), greedy=True, stream=1)
+    episodes = episodes_of(*load_policy(run.folder, eval_episodes=100), greedy=True)
     return float(np.mean([np.max(np.asarray(episode.rewards)) for episode in episodes]))
 
 
 @dataclass
 class Returns:
-    """Train the recipes of benchmarks/recipes.txt. Finished runs are kept and not repeated."""
+    """Train the recipes of benchmarks/recipes.txt. Finished runs are kept, and others resume."""
 
     only: tuple[str, ...] = ()  # beginnings of recipes' names, such as ppo or sac-pendulum
     data: Path | None = None  # the folder of demonstrations; without it, those recipes are skipped
@@ -61,28 +63,22 @@ class Returns:
             for name in ("cartpole_imitation.npz", "pusht_demos.npz"):
                 if not (self.out / name).exists():
                     convert(str(self.data / name), self.out / name)
-        with ThreadPoolExecutor(self.workers) as pool:
-            jobs = {r: [pool.submit(self.train, r, seed) for seed in self.seeds] for r in recipes}
-            runs = {recipe: [job.result() for job in group] for recipe, group in jobs.items()}
+        os.environ["BENCHMARK_DATA"] = str(Path(self.data or ".").resolve())
+        jobs = {recipe: self.jobs(recipe) for recipe in recipes}
+        if run_jobs([job for group in jobs.values() for job in group], self.workers):
+            raise RunError("some runs failed; the same command tries them again")
+        runs = {recipe: [Run.open(job.folder) for job in group] for recipe, group in jobs.items()}
         write_table(self.out / "returns.md", "Returns", (row(*each) for each in runs.items()))
         curves = {recipe: group for recipe, group in runs.items() if "$" not in recipe.command}
         draw(self.out / "returns.png", curves)
 
-    def train(self, recipe: Recipe, seed: int) -> Run:
-        folder = self.out.resolve() / recipe.name / f"seed{seed}"
-        if not (folder / "summary.json").exists():
-            paths = {"DATA": Path(self.data or ".").resolve(), "OUT": self.out.resolve()}
-            words = [Template(word).substitute(paths) for word in shlex.split(recipe.command)]
-            variables = dict(word.split("=", 1) for word in words[: words.index("python")])
-            command = [sys.executable, *words[words.index("python") + 1 :], "--seed", str(seed)]
-            subprocess.run(
-                [*command, "--run-dir", str(folder)],
-                cwd=ROOT,
-                env=os.environ | variables,
-                stdout=subprocess.DEVNULL,
-                check=True,
-            )
-        return Run.open(folder)
+    def jobs(self, recipe: Recipe) -> list[Job]:
+        """As in a sweep, an edit of the recipe or of its script leads to new runs."""
+        paths = {"DATA": Path(self.data or ".").resolve(), "OUT": self.out.resolve()}
+        _, file, *words = (Template(word).substitute(paths) for word in shlex.split(recipe.command))
+        script = load_script(Path(file).stem)
+        args, options = parse(script, words, recipe.name)
+        return plan(script, vars(args) | options.recorded(), self.seeds, self.out / recipe.name)
 
 
 def row(recipe: Recipe, runs: list[Run]) -> Row:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import a2c_gae
-from tools.plot import figure
+from tools.figures import figure
 
 from .common import THEORY, coin_policy, draw_lines, show, task
 
@@ -27,14 +27,18 @@ def measure(seeds: int = 5, batches: int = 20) -> pd.DataFrame:
     """The error of Â + V as an estimate of Q at an episode's first step."""
     rows = []
     for seed in range(1, seeds + 1):
-        args = a2c_gae.Args(**task("Coins", horizon=HORIZON), seed=seed)
+        args = a2c_gae.Args(**task("Coins", horizon=HORIZON), num_envs=200, seed=seed)
         a2c_gae.set_up_torch(args)
         policy: Any = coin_policy(args, heads=0.5)
-        envs = a2c_gae.Envs(args, 200)
-        parts = [a2c_gae.collect(policy, envs, HORIZON) for _ in range(batches)]
-        batch = a2c_gae.Batch(*(torch.cat(field, dim=1) for field in zip(*parts)))
-        value, next_value = ((1 - SHORTFALL) * true_value(s) for s in (batch.obs, batch.next_obs))
-        q = batch.reward[0] + true_value(batch.next_obs[0])
+        parts = []
+        with a2c_gae.open_envs(args) as envs:
+            for _ in range(batches):
+                envs.reset()
+                parts.append(a2c_gae.collect(policy, envs, 200 * HORIZON)[:-1])
+        obs, *fields = (torch.cat(field, dim=1) for field in zip(*parts))
+        batch = a2c_gae.Batch._make([obs, *(field[:HORIZON] for field in fields), ()])
+        value, next_value = ((1 - SHORTFALL) * true_value(obs[t : HORIZON + t]) for t in (0, 1))
+        q = batch.reward[0] + true_value(obs[1])
         estimates = [("n", n, a2c_gae.n_step(batch, value, next_value, 1, n)) for n in NS]
         estimates_by_lambda = [
             ("λ", x, a2c_gae.gae(batch, value, next_value, 1, x)) for x in LAMBDAS
@@ -56,7 +60,7 @@ def main(out: Path) -> None:
     bias = SHORTFALL * 1.25 * (HORIZON - np.arange(1, HORIZON + 1))  # of each n-step estimate
     weights = (1 - np.c_[LAMBDAS]) * np.c_[LAMBDAS] ** np.arange(HORIZON)
     theory = {"n": (NS, bias[np.array(NS) - 1]), "λ": (LAMBDAS, weights @ bias)}
-    with figure(out, panels=2, size=(4.6, 3.7)) as row:
+    with figure(out, count=2, size=(4.6, 3.7)) as row:
         for axes, (knob, (x, y)), title in zip(row, theory.items(), ["n-step", "GAE"]):
             draw_lines(axes, table[table.knob == knob], "setting", "error", "part", marker=".")
             axes.plot(x, y**2, label="bias² in theory", **THEORY)

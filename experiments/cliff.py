@@ -6,10 +6,11 @@ import numpy as np
 import pandas as pd
 from matplotlib.patches import Rectangle
 
-from tools.episodes import episodes_of
-from tools.plot import COLORS, draw_runs, figure
+from tools.figures import COLORS, figure
+from tools.plot import draw_runs
 from tools.policies import load_policy
 from tools.runs import Run
+from tools.stages import episodes_of
 
 from .common import show, swept
 
@@ -21,7 +22,7 @@ def variants(steps: int = 100_000) -> dict[str, dict]:
 
 def greedy_path(run: Run) -> np.ndarray:
     """The (row, column) of each cell on the way. The edge is row 2."""
-    (episode,) = episodes_of(*load_policy(run.folder, eval_episodes=1), greedy=True, stream=1)
+    (episode,) = episodes_of(*load_policy(run.folder, eval_episodes=1), greedy=True)
     cells = np.vstack([episode.observations, np.asarray(episode.final_observation)]).argmax(1)
     return np.transpose(np.divmod(cells, 12))
 
@@ -42,7 +43,7 @@ def measure(groups: dict[str, list[Run]]) -> pd.DataFrame:
 def main(out: Path) -> None:
     with swept("q_learning", variants(), range(1, 11)) as groups:
         show(measure(groups))
-        with figure(out, panels=2, size=(4.8, 3.4)) as (world, curve):
+        with figure(out, count=2, size=(4.8, 3.4)) as (world, curve):
             world.add_patch(Rectangle((0.5, 2.5), 10, 1, color="0.8"))
             world.text(5.5, 3, "the cliff", ha="center", va="center")
             for color, runs in zip(COLORS, groups.values()):

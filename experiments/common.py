@@ -16,9 +16,10 @@ import torch
 import reinforce
 from tools import RunError
 from tools.demos import Episode
-from tools.plot import draw_band
+from tools.figures import draw_band
+from tools.jobs import plan, run_jobs
 from tools.runs import Run
-from tools.sweep import plan, run_jobs
+from tools.scripts import load_script
 
 THEORY: dict[str, Any] = dict(color="black", linestyle=":", linewidth=1.2, zorder=3)
 
@@ -39,7 +40,8 @@ def swept(
 ) -> Iterator[dict[str, list[Run]]]:
     """Train each variant on each seed, on all cores. The runs last as long as the block."""
     with tempfile.TemporaryDirectory() as folder:
-        jobs = {name: plan(script, each, seeds, Path(folder)) for name, each in variants.items()}
+        module = load_script(script)
+        jobs = {name: plan(module, each, seeds, Path(folder)) for name, each in variants.items()}
         if run_jobs([job for group in jobs.values() for job in group]):
             raise RunError("a run of the experiment failed")
         yield {name: [Run.open(job.folder) for job in group] for name, group in jobs.items()}
@@ -47,7 +49,7 @@ def swept(
 
 def coin_policy(args: Any, heads: float) -> reinforce.Policy:
     """A linear policy for Coins that calls heads with this probability, whatever it sees."""
-    policy = reinforce.Policy(reinforce.make_env(args), reinforce.Args(hidden=()))
+    policy = reinforce.Policy(reinforce.spaces(args), reinforce.Args(hidden=()))
     policy.net.load_state_dict(
         {"0.weight": torch.zeros(2, 2), "0.bias": torch.tensor([0, math.log(heads / (1 - heads))])}
     )

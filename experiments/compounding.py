@@ -1,5 +1,6 @@
 """A cloned policy's mistakes grow as H², and DAgger's as H."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,8 +8,8 @@ import pandas as pd
 
 import bc
 import dagger
-from tools.episodes import episodes_of
-from tools.plot import figure
+from tools.figures import figure
+from tools.stages import episodes_of
 
 from .common import THEORY, draw_lines, final, show, task
 
@@ -25,13 +26,15 @@ def measure(seeds: int = 5, episodes: int = 1000) -> pd.DataFrame:
     for seed in range(1, seeds + 1):
         common = dict(expert=f"{__name__}:expert", seed=seed, **task("Tightrope", slip=SLIP))
         args = dagger.Args(**common, rounds=4, updates_per_round=100, eval_episodes=episodes)
+        scoring = replace(args, num_envs=100)
+        # The expert never slips in these demonstrations, so a clone never sees a recovery.
         demos = bc.get_demos(bc.Args(**common | task("Tightrope", slip=0), demo_episodes=4))
         learners = {
             "cloning": bc.train(bc.Args(**common, num_updates=400), demos),
             "DAgger": dagger.train(args, dagger.Demos(*demos), dagger.load_expert(args)),
         }
         for name, reports in learners.items():
-            played = episodes_of(final(reports), args, greedy=True, stream=1)
+            played = episodes_of(final(reports), scoring, greedy=True)
             mistakes = -np.array([episode.rewards for episode in played]).mean(0).cumsum()
             rows += [(name, seed, h, mistakes[h - 1]) for h in HORIZONS]
     return pd.DataFrame(rows, columns=["learner", "seed", "horizon", "mistakes"])

@@ -4,20 +4,21 @@ from pathlib import Path
 
 import pandas as pd
 
-from tools.plot import draw_runs, figure
+from tools.figures import figure
+from tools.plot import draw_runs
 from tools.runs import Run
 
 from .common import THEORY, show, swept
 
-GAMMA, COPIES = 0.99, 8
+GAMMA, NUM_ENVS = 0.99, 8
 CEILING = 1 / (1 - GAMMA)  # no true value is higher, at 1 per step
 
 
 def variants(steps: int = 40_000) -> dict[str, dict]:
     board = dict(n_step=1, double_q=False, layer_norm=False, gamma=GAMMA, total_timesteps=steps)
-    board |= dict(num_envs=COPIES, train_frequency=COPIES, target_network_frequency=256)
-    no_target = dict(target_network_frequency=COPIES)  # a copy after each update
-    no_replay = dict(buffer_size=COPIES)  # the latest step of each copy
+    board |= dict(num_envs=NUM_ENVS, train_frequency=NUM_ENVS, target_network_frequency=256)
+    no_target = dict(target_network_frequency=NUM_ENVS)  # Q is copied after each update.
+    no_replay = dict(buffer_size=NUM_ENVS)  # It holds each environment's latest step.
     return {"DQN": board, "no target network": board | no_target, "no replay": board | no_replay}
 
 
@@ -34,7 +35,7 @@ def measure(groups: dict[str, list[Run]]) -> pd.DataFrame:
 def main(out: Path) -> None:
     with swept("dqn", variants(), range(1, 6)) as groups:
         show(measure(groups))
-        with figure(out, panels=2, size=(4.6, 3.7)) as (returns, values):
+        with figure(out, count=2, size=(4.6, 3.7)) as (returns, values):
             draw_runs(returns, groups, "return")
             returns.set(title="Return while exploring")
             draw_runs(values, groups, "mean_q")

@@ -8,18 +8,15 @@ import pandas as pd
 import torch
 
 from extras import goal_bc
-from tools.episodes import episodes_of
-from tools.plot import COLORS, figure
+from tools.figures import COLORS, figure
+from tools.stages import episodes_of
 
 from .common import draw_lines, draw_paths, final, show
 
 
 def failures(args: goal_bc.Args, count: int) -> tuple[goal_bc.Demos, np.ndarray]:
     """Walks that are all meant to end at the origin, by a walker who misjudges where that is."""
-    envs, rng = goal_bc.Envs(args, count, stream=2), np.random.default_rng(args.seed)
-    mistaken = rng.uniform(-1, 1, (count, 2))
-    demos = goal_bc.play(lambda obs: rng.normal(2 * (mistaken - obs), 0.5).clip(-1, 1), envs)
-    return demos, envs.obs
+    return goal_bc.clumsy_walks(args, count)
 
 
 def learn(args: goal_bc.Args, count: int, relabel: bool) -> Any:
@@ -47,12 +44,12 @@ def main(out: Path) -> None:
     print(f"{np.average(table.succeeded, weights=table.walks):.1%} of the walks met their own goal")
     args = goal_bc.Args(num_updates=800, eval_episodes=10)
     policy, (demos, ends) = learn(args, 300, relabel=True), failures(args, 15)
-    with figure(out, panels=3, size=(3.4, 3.5)) as (data, paths, curve):
+    with figure(out, count=3, size=(3.4, 3.5)) as (data, paths, curve):
         for walk in np.split(demos.obs, len(ends)):
             data.plot(*walk.T, color="0.6", linestyle="-", linewidth=0.8)
         data.scatter(*ends.T, color="0.3", s=12, zorder=3)
         data.scatter(0, 0, marker="*", s=120, color=COLORS[1], zorder=3)
-        draw_paths(paths, episodes_of(policy, args, greedy=True, stream=1), color=COLORS[0])
+        draw_paths(paths, episodes_of(policy, args, greedy=True), color=COLORS[0])
         paths.scatter(*policy.goals(10).T, marker="*", s=60, color=COLORS[1])
         for axes, title in [(data, "Walks that miss their goal ★"), (paths, "New goals ★")]:
             axes.set(title=title, xlabel="x", ylabel="y", xlim=(-1, 1), ylim=(-1, 1))

@@ -6,20 +6,21 @@ import numpy as np
 import pandas as pd
 
 from extras import history_bc
-from tools.plot import figure
+from tools.figures import figure
 
 from .common import THEORY, draw_lines, final, show, task
 
 
 def demonstrations(args: history_bc.Args) -> history_bc.Demos:
     """The expert remembers the light, and brakes when the moment comes."""
-    seen = np.zeros(100)
+    seen = np.zeros(args.num_envs)
 
     def act(obs: np.ndarray) -> np.ndarray:
         seen[obs[:, 0] > 0] = 1
         return (seen * obs[:, 1]).astype(int)
 
-    return history_bc.play(act, history_bc.Envs(args, len(seen), stream=2))
+    with history_bc.open_envs(args, episodes=len(seen)) as envs:
+        return history_bc.record(act, envs, len(seen))
 
 
 def measure(seeds: int = 5, delays: tuple[int, ...] = (0, 1, 2, 4, 6, 8)) -> pd.DataFrame:
@@ -32,6 +33,7 @@ def measure(seeds: int = 5, delays: tuple[int, ...] = (0, 1, 2, 4, 6, 8)) -> pd.
                     recurrent=name == "recurrent",
                     num_updates=300,
                     eval_episodes=300,
+                    num_envs=100,
                     seed=seed,
                 )
                 policy = final(history_bc.train(args, demonstrations(args)))

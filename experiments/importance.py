@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 
 from extras import off_policy_pg as pg
-from tools.plot import figure
+from tools.figures import figure
 
 from .common import THEORY, coin_gradient, coin_policy, draw_lines, show, task
 
@@ -23,16 +23,17 @@ def measure(
     """The new policy's gradient, estimated from `batches` × 200 trajectories of the old."""
     rows = []
     for seed, horizon in itertools.product(range(1, seeds + 1), horizons):
-        args = pg.Args(**task("Coins", horizon=horizon), seed=seed)
+        args = pg.Args(**task("Coins", horizon=horizon), num_envs=200, seed=seed)
         pg.set_up_torch(args)
         old: Any = coin_policy(args, OLD)
-        new, envs = coin_policy(args, NEW), pg.Envs(args, 200)
-        data: Any = [pg.sample_trajectories(old, envs, np.inf) for _ in range(batches)]
+        new = coin_policy(args, NEW)
+        with pg.open_envs(args, episodes=200) as envs:
+            data: Any = [pg.sample_trajectories(old, envs, np.inf) for _ in range(batches)]
         obs, action, _, reward = (torch.cat(field, dim=1) for field in zip(*data))
         for kind in ("trajectory", "per-decision", "first-order"):
             log_prob = new(obs).log_prob(action)
             weight = pg.importance_weights((log_prob - old(obs).log_prob(action)).detach(), kind)
-            returns = pg.weighted_returns(pg.less_baseline(reward), weight, kind, gamma=1)
+            returns = pg.weighted_returns(reward - pg.mean_of_others(reward), weight, kind, gamma=1)
             objective = (log_prob * returns).sum(0).mean()
             slope = torch.autograd.grad(objective, list(new.parameters()))[-1][1].item()
             size = pg.effective_sample_size(weight)
@@ -43,7 +44,7 @@ def measure(
 def main(out: Path) -> None:
     table = measure()
     show(table.pivot_table(["ess", "estimate / exact"], "horizon", "weights", "median"))
-    with figure(out, panels=2, size=(4.6, 3.7)) as (size, bias):
+    with figure(out, count=2, size=(4.6, 3.7)) as (size, bias):
         draw_lines(size, table, "horizon", "ess", "weights", marker="o")
         h = np.arange(2, 65)
         size.plot(h, SPREAD**-h, label="theory: E[ρ²]⁻ᴴ", **THEORY)

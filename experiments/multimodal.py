@@ -10,9 +10,9 @@ from matplotlib.patches import Circle
 
 import bc
 from tools.demos import Episode
-from tools.episodes import episodes_of
-from tools.plot import COLORS, figure
+from tools.figures import COLORS, figure
 from tools.scripts import load_script
+from tools.stages import episodes_of
 
 from .common import draw_paths, final, show, task
 from .tasks import Tree
@@ -38,15 +38,16 @@ def measure(seeds: int = 3, updates: int = 2000) -> dict[str, list[Episode]]:
     """200 episodes for each seed, of the expert and of each learner. All sample but the mean."""
     paths: dict[str, list[Episode]] = {name: [] for name in PANELS}
     for seed in range(1, seeds + 1):
-        args = bc.Args(**task("Tree"), seed=seed, eval_episodes=200)
+        args = bc.Args(**task("Tree"), seed=seed, eval_episodes=200, num_envs=200)
         policies = {"expert": demonstrator(seed)}
-        demos = bc.play(policies["expert"].actor(False), bc.Envs(args, 200, stream=2))
+        with bc.open_envs(args, episodes=200) as envs:
+            demos = bc.record(policies["expert"].actor(False), envs, 200)
         for name, script in zip(LEARNERS, map(load_script, LEARNERS.values())):
             settings = script.Args(**task("Tree"), seed=seed, num_updates=updates)
             policies[name] = final(script.train(settings, demos))
         for name, policy in policies.items():
-            paths[name] += episodes_of(policy, args, greedy=False, stream=1)
-        paths["Gaussian's mean"] += episodes_of(policies["Gaussian"], args, greedy=True, stream=1)
+            paths[name] += episodes_of(policy, args, greedy=False)
+        paths["Gaussian's mean"] += episodes_of(policies["Gaussian"], args, greedy=True)
     return paths
 
 
@@ -64,7 +65,7 @@ def outcomes(paths: dict[str, list[Episode]]) -> pd.DataFrame:
 def main(out: Path) -> None:
     paths = measure()
     show(table := outcomes(paths))
-    with figure(out, panels=5, size=(1.9, 3.3)) as row:
+    with figure(out, count=5, size=(1.9, 3.3)) as row:
         for axes, color, (name, episodes) in zip(row, COLORS, paths.items()):
             draw_paths(axes, episodes[::10], color=color)
             axes.add_patch(Circle(Tree.center, Tree.radius, color="0.35", zorder=3))

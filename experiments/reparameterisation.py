@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import sac
-from tools.plot import figure
+from tools.figures import figure
 
 from .common import THEORY, draw_lines, show
 
@@ -53,7 +53,7 @@ def main(out: Path) -> None:
     table = measure()
     show(table.pivot_table(["slope", "variance"], "dimensions", "estimator"))
     print(f"the exact slope is {exact_slope():.4g}")
-    with figure(out, panels=2, size=(4.4, 3.6)) as (mean, spread):
+    with figure(out, count=2, size=(4.4, 3.6)) as (mean, spread):
         draw_lines(mean, table, "dimensions", "slope", "estimator", marker="o")
         mean.axhline(exact_slope(), label="exact", **THEORY)
         mean.set(ylim=(0, 1), ylabel="∂E[Q]/∂μ", title="The same mean")

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from extras import q_learning
-from tools.plot import figure
+from tools.figures import figure
 
 from .common import draw_lines, show, task
 
@@ -32,7 +32,7 @@ def measure(seeds: int = 20, steps: int = 30_000) -> pd.DataFrame:
     rows = []
     for name, seed in itertools.product(REWARDS, range(1, seeds + 1)):
         args = q_learning.Args(**task("RandomWalk", states=STATES), **REWARDS[name], seed=seed)
-        args.total_timesteps, args.eval_episodes = steps, 1
+        args.total_timesteps, args.eval_episodes, args.num_envs = steps, 1, 1
         tables, reports = zip(*q_learning.train(args))
         greedy = q_learning.greedy_return(tables[-1], args)["eval_return"]
         for m in reports:  # one every 500 steps

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from extras import td_prediction
-from tools.plot import figure
+from tools.figures import figure
 
 from .common import draw_lines, show, task
 
@@ -19,7 +19,7 @@ def measure(seeds: int = 40, ns: tuple[int, ...] = (1, 2, 4, 8, 16, 64, 512)) ->
     rows = []
     for n, alpha, seed in itertools.product(ns, ALPHAS, range(1, seeds + 1)):
         args = td_prediction.Args(**task("RandomWalk"), gamma=1, anneal_lr=False, seed=seed)
-        args.n_step, args.learning_rate = n, alpha
+        args.n_step, args.learning_rate, args.num_envs = n, alpha, 1
         args.total_timesteps = 10_000  # small enough that every episode is reported
         reports = itertools.islice(td_prediction.train(args), 10)
         rows.append((n, alpha, seed, np.mean([metrics["rms_error"] for _, metrics in reports])))

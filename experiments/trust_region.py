@@ -9,7 +9,7 @@ import pandas as pd
 from torch import Tensor
 
 import ppo
-from tools.plot import figure
+from tools.figures import figure
 
 from .common import THEORY, draw_lines, show
 
@@ -52,7 +52,7 @@ def main(out: Path) -> None:
     drift, penalty = measure(), measure_penalty()
     show(drift.pivot_table("kl", "epochs", "objective", "median"))
     show(penalty[penalty.batch > 20].pivot_table("kl", "budget"))
-    with figure(out, panels=2, size=(4.6, 3.7)) as (left, right):
+    with figure(out, count=2, size=(4.6, 3.7)) as (left, right):
         draw_lines(left, drift, "epochs", "kl", "objective", marker="o")
         left.set(xscale="log", xlabel="epochs K on one batch", title="Clipping")
         left.legend()

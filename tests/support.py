@@ -51,19 +51,18 @@ def short(name, **settings):
 
 def toy(name, kind, **options):
     """The settings that put a script on a toy, with a kind of action that it takes."""
+    if name == "q_learning":
+        options.setdefault("obs", "discrete")
     options.setdefault("act", "box" if name in CONTINUOUS else "discrete")
     expert = {"expert": "toys:leftward"} if name in CLONING else {}
     return dict(env_id="toys:Toy-v0", env_kwargs=json.dumps({"kind": kind, **options}), **expert)
 
 
 def reports(name, **settings):
-    """The script's `train`, given what its `main` would give it; and its Args."""
+    """The script's `train`, and its Args."""
     script = load_script(name)
     args = script.Args(**settings)
-    runner = "run_tabular" if name in TABULAR else "run"
-    with mock.patch.object(script, runner) as run:
-        script.main(args)
-    return run.call_args.args[2], args
+    return script.train(args, *(script.goal_demos(args) if name == "goal_bc" else ())), args
 
 
 def trained(name, **settings):
@@ -77,6 +76,20 @@ def score(name, **settings):
     policy, _, args = trained(name, **settings)
     script = load_script(name)
     return (script.reach if name == "goal_bc" else script.evaluate)(policy, args).mean()
+
+
+def summary(folder="run"):
+    return json.loads(Path(folder, "summary.json").read_text())
+
+
+def edited_copy(name, file, *replacements):
+    """A user's copy of a script, with each old passage replaced by the new one that follows it."""
+    source = script_path(name).read_text(encoding="utf-8")
+    for old, new in zip(replacements[::2], replacements[1::2]):
+        assert old in source
+        source = source.replace(old, new)
+    Path(file).write_text(source, encoding="utf-8")
+    return file
 
 
 def saved_run(name, folder="run", **settings):
@@ -96,7 +109,8 @@ def flags(settings):
     words = []
     for key, value in settings.items():
         flag = ("no-" if value is False else "") + key.replace("_", "-")
-        words += [f"--{flag}"] + ([] if isinstance(value, bool) else [str(value)])
+        values = value if isinstance(value, tuple) else [] if isinstance(value, bool) else [value]
+        words += [f"--{flag}", *map(str, values)]
     return words
 
 
@@ -107,7 +121,10 @@ def command(name, **settings):
 def as_main(function, words):
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        with mock.patch("sys.argv", ["program", *map(str, words)]):
+        with (
+            mock.patch("sys.argv", ["program", *map(str, words)]),
+            mock.patch("sys.path", [*sys.path]),
+        ):
             function()
     finally:
         signal.signal(signal.SIGTERM, handler)

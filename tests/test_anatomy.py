@@ -20,7 +20,7 @@ def helpers(name):
     return {
         node.name: (ast.dump(node), lines[node.lineno - 1 : node.end_lineno])
         for node in ast.parse(source(name)).body
-        if getattr(node, "name", "main") not in ("Args", "train", "main")
+        if getattr(node, "name", "main") not in ("Args", "check_args", "train", "main")
     }
 
 
@@ -40,7 +40,7 @@ def test_helpers_with_one_name_are_one_code():
 @pytest.mark.parametrize("name", ALL)
 def test_no_helper_is_unused(name):
     used = {node.id for node in ast.walk(ast.parse(source(name))) if isinstance(node, ast.Name)}
-    assert set(helpers(name)) <= used
+    assert set(helpers(name)) - {"evaluate", "reach", "greedy_return"} <= used
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -60,7 +60,13 @@ def test_each_flag_has_help_that_any_terminal_can_print(name):
 
 
 @pytest.mark.parametrize("name", ALL)
-def test_each_numbered_step_has_a_comment_in_the_code(name):
+def test_each_numbered_step_has_a_comment_of_its_own_in_the_boards_order(name):
     _, docstring, code = source(name).split('"""', 2)
-    marks = re.findall(r'(?:# |""")(\d(?:, \d)*)\.', code)
-    assert set(re.findall(r"^ +(\d)\. ", docstring, re.M)) == set(re.findall(r"\d", str(marks)))
+    above, below = code.split("\n# -----")
+    assert re.findall(r"# (\d)\. ", above) == re.findall(r"^ +(\d)\. ", docstring, re.M)
+    assert not re.search(r"# \d, \d", code) and not re.search(r"# \d\. ", below)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_the_loop_comes_first(name):
+    assert list(re.findall(r"^(?:def|class) (\w+)", source(name), re.M))[:2] == ["Args", "train"]

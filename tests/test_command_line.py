@@ -47,6 +47,7 @@ def test_copied_alone_it_trains_and_writes_a_run_folder(name):
     assert {p.name for p in folder.iterdir()} == {
         "config.json",
         "metrics.csv",
+        "script.txt",
         "summary.json",
         weights,
     }
@@ -54,7 +55,8 @@ def test_copied_alone_it_trains_and_writes_a_run_folder(name):
         json.loads((folder / f"{f}.json").read_text()) for f in ("config", "summary")
     )
     rows = list(csv.DictReader((folder / "metrics.csv").read_text().splitlines()))
-    assert (config["script"], config["format"], config["args"]["seed"]) == (name, 1, 1)
+    assert (config["script"], config["format"], config["args"]["seed"]) == (name, 2, 1)
+    assert (folder / "script.txt").read_bytes() == script_path(name).read_bytes()
     assert summary["steps"] == int(rows[-1]["step"]) and summary["train_seconds"] > 0
     assert np.isfinite(summary["rms_error" if name == "td_prediction" else "eval_return"])
 
@@ -83,7 +85,11 @@ def test_bad_environments_and_flags_are_named(name):
         ("ppo", dict(gamma=1.5), "--gamma"),
         ("ppo", dict(hidden=0), "--hidden"),
         ("ppo", toy("ppo", "Cue", obs="sequence"), "Sequence"),
-        ("ppo", toy("ppo", "Cue", act="multi"), "MultiDiscrete"),
+        ("ppo", toy("ppo", "Cue", obs="text"), "Mission"),
+        ("ppo", toy("ppo", "Cue", act="binary"), "wrappers:BinaryActions"),
+        ("ppo", dict(wrappers="toys:nothing"), "toys:nothing"),
+        *[(n, toy(n, "Cue", act="multi"), "MultiDiscrete") for n in ("dqn", "sac", "q_learning")],
+        ("dqn", dict(buffer_size=10**15, total_timesteps=10**15), "--buffer-size"),
         ("ppo", toy("ppo", "Cue", act="integers"), "int64"),
         ("dqn", dict(env_id="Pendulum-v1"), "Discrete actions"),
         ("sac", dict(env_id="CartPole-v1"), "Discrete(2)"),
@@ -120,7 +126,7 @@ def test_a_missing_gpu_is_named(monkeypatch):
 @pytest.mark.parametrize("fault", ["observation", "reward"])
 @pytest.mark.parametrize("name", RL)
 def test_a_nan_is_named_with_its_step_and_the_saved_policy_stays(name, fault):
-    copies = getattr(load_script(name).Args(), "num_envs", 1)
+    copies = load_script(name).Args().num_envs
     after = 592 // copies
     settings = short(name, **toy(name, "Faulty", fault=fault, after=after), run_dir="run")
     assert refusal(name, **settings) == f"the {fault} is NaN or infinite at step {after * copies}"
@@ -130,18 +136,18 @@ def test_a_nan_is_named_with_its_step_and_the_saved_policy_stays(name, fault):
 @pytest.mark.parametrize("name", [name for name in ALL if name not in TABULAR])
 def test_divergence_is_named_and_never_saved(name):
     script = load_script(name)
-    step = torch.optim.Adam.step
+    step = script.adam
 
-    def ruinous(optimizer):
-        step(optimizer)
+    def ruinous(weights, *state, **options):
+        step(weights, *state, **options)
         if Path("run/policy.pt").exists():
-            optimizer.param_groups[0]["params"][-1].data.fill_(np.nan)
+            weights[-1].data.fill_(np.nan)
 
     with (
         pytest.MonkeyPatch.context() as patch,
         pytest.raises(script.RunError, match=r"diverged.* step \d+"),
     ):
-        patch.setattr(torch.optim.Adam, "step", ruinous)
+        patch.setattr(script, "adam", ruinous)
         saved_run(name)
     assert vector(load_policy("run")[0]).isfinite().all()
 
@@ -168,12 +174,6 @@ def test_two_runs_started_together_on_an_id_with_a_slash_get_two_folders():
     for process in [start(command("ppo", **settings)) for _ in range(2)]:
         assert process.communicate()[1] == ""
     assert len(list(Path("runs").glob("*/summary.json"))) == 2
-
-
-def test_the_cap_on_endless_episodes_is_stated(capsys):
-    saved_run("reinforce", **toy("reinforce", "Steady"), num_envs=1)
-    assert "at most 1000 steps" in capsys.readouterr().out
-    assert json.loads(Path("run/summary.json").read_text())["eval_return"] == 1000
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")

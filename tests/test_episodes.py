@@ -80,10 +80,13 @@ def test_the_seed_decides_the_weights_and_evaluation_does_not_disturb_them(name)
     assert not vector(policy).equal(vector(trained(name, **short(name, seed=2))[0]))
 
 
-def test_no_two_seeds_copies_or_streams_share_a_start_state():
-    starts = [
-        ppo.Envs(ppo.Args(seed=s), 4, stream).restart() for s in (0, 1, 2) for stream in (0, 1)
-    ]
+def test_no_two_seeds_environments_or_purposes_share_a_start_state():
+    starts = []
+    for seed in (0, 1, 2):
+        with ppo.open_envs(ppo.Args(seed=seed), episodes=4) as envs:
+            starts.append(envs.reset()[0])
+            envs.reseed("evaluation")
+            starts.append(envs.reset()[0])
     assert len(np.unique(np.concatenate(starts), axis=0)) == 24
 
 
@@ -99,9 +102,11 @@ def test_a_minibatch_of_one_gives_no_nan(name, num_steps):
 def test_updates_and_target_copies_are_as_frequent_as_asked(copies, frequency, period, monkeypatch):
     calls = []
     monkeypatch.setattr(dqn.QNetwork, "load_state_dict", lambda *_: calls.append("copy"))
-    monkeypatch.setattr(dqn, "descend", lambda *_: calls.append("update"))
+    monkeypatch.setattr(dqn, "adam", lambda *_, **__: calls.append("update"))
     settings = dict(num_envs=copies, train_frequency=frequency, target_network_frequency=period)
-    trained("dqn", total_timesteps=480, learning_starts=0, **settings)
+    trained(
+        "dqn", **toy("dqn", "Steady", length=5), total_timesteps=480, learning_starts=0, **settings
+    )
     assert (calls.count("copy"), calls.count("update")) == (480 // period, 480 // frequency)
 
 

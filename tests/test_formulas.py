@@ -1,9 +1,13 @@
 """The mathematics of the actor-critic and value scripts, against independent answers."""
 
+import copy
+from types import SimpleNamespace
+
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from support import toy, trained, vector
 from torch.distributions import Categorical, Normal, TanhTransform, TransformedDistribution
@@ -23,7 +27,7 @@ def random_batch(key, steps=7, copies=3):
     reward, value, next_value = torch.randn(3, steps, copies, dtype=torch.float64)
     term, trunc = torch.rand(2, steps, copies) < 0.2
     next_value[:-1] = torch.where((term | trunc)[:-1], next_value[:-1], value[1:])
-    return ppo.Batch(None, None, None, reward, term, trunc), value, next_value
+    return ppo.Batch(None, None, reward, term, trunc, None), value, next_value
 
 
 def window(batch, t, i, n):
@@ -74,18 +78,24 @@ def test_n_step_advantages_are_the_plain_sum(key, gamma, n):
 @given(seeds, fractions, st.integers(1, 9), st.integers(1, 40))
 def test_replayed_n_step_targets_are_the_plain_sum_even_after_the_ring_wraps(key, gamma, n, size):
     batch, _, next_value = random_batch(key, steps=11)
-    args = dqn.Args(num_envs=3, buffer_size=size, n_step=n, gamma=gamma, batch_size=400)
-    buffer = dqn.ReplayBuffer(args)
-    for t in range(11):  # an observation is its own (t, copy), and s′ is its own value
-        obs = np.array([[t, i] for i in range(3)])
-        buffer.add(obs, obs[:, 1], *(x[t].numpy() for x in (next_value, *batch[3:])))
-    obs, action, reward, discount, future = dqn.sample_n_steps(buffer, args)
-    targets = dict(zip(map(tuple, obs.tolist()), (reward + discount * future).tolist()))
-    kept = range(11)[-max(size // 3, 1) :]
-    expected = {
-        (t, i): n_step_sum(batch, next_value, t, i, n, gamma) for t in kept for i in range(3)
-    }
-    assert targets == pytest.approx(expected, abs=1e-4) and action.equal(obs[:, 1])
+    real = torch.ones(11, 3, dtype=bool)
+    for t in range(10):  # The step after an ending only resets.
+        real[t + 1] = ~(real[t] & (batch.term | batch.trunc)[t])
+    args = dqn.Args(num_envs=3, buffer_size=size, n_step=n, gamma=gamma, batch_size=600)
+    # An observation is its own (t, environment), and the value of being there.
+    value = torch.cat([torch.zeros(1, 3), next_value]).numpy()
+    obs = np.array([[[t, i, value[t, i]] for i in range(3)] for t in range(12)])
+    envs = SimpleNamespace(num_envs=3, single_action_space=gym.spaces.Discrete(3), obs=obs[0])
+    buffer = dqn.ReplayBuffer(args, envs)
+    for t in range(11):
+        buffer.add(obs[t], range(3), batch.reward[t], obs[t + 1], batch.term[t], real[t])
+    kept = [(t, i) for t in range(11)[-max(size // 3, 1) :] for i in range(3) if real[t, i]]
+    assume(kept)
+    s, action, reward, next_s, term, steps = dqn.sample_n_steps(buffer, args)
+    y = reward + gamma**steps * (1 - term) * next_s[:, 2]
+    targets = dict(zip(map(tuple, s[:, :2].tolist()), y.tolist()))
+    expected = {(t, i): n_step_sum(batch, next_value, t, i, n, gamma) for t, i in kept}
+    assert targets == pytest.approx(expected, abs=1e-4) and action.equal(s[:, 1].long())
 
 
 def test_double_q_picks_with_one_network_and_values_with_the_other():
@@ -99,7 +109,12 @@ def test_double_q_picks_with_one_network_and_values_with_the_other():
 )
 def test_huber_clips_the_td_error(kind, error, slope):
     value = torch.zeros(1, requires_grad=True)
-    dqn.td_loss(value, torch.tensor([float(error)]), kind).backward()
+
+    def q(_):
+        return 8 * value[None]
+
+    q.units, batch = SimpleNamespace(unit=8), SimpleNamespace(obs=None, action=torch.tensor([0]))
+    dqn.td_loss(q, batch, torch.tensor([8.0 * error]), kind)[0].backward()
     assert -value.grad == slope
 
 
@@ -158,10 +173,13 @@ def test_explained_variance():
 def test_the_tanh_log_probability_is_that_of_torchs_transformed_distribution(key):
     torch.manual_seed(key)
     mean, log_std = torch.randn(2, 5, 3, dtype=torch.float64) / 2
-    action, log_prob = sac.sample_action(mean, log_std.exp() / 2)
+    u = Normal(mean, log_std.exp() / 2).sample()
+    action, log_prob = u.tanh(), sac.squashed_log_prob(u, mean, log_std.exp() / 2)
     reference = TransformedDistribution(Normal(mean, log_std.exp() / 2), TanhTransform())
     torch.testing.assert_close(log_prob, reference.log_prob(action).sum(-1))
-    assert sac.sample_action(mean.float() + 100, log_std.float().exp())[1].isfinite().all()
+    assert (
+        sac.squashed_log_prob(u.float() + 100, mean.float() + 100, log_std.exp()).isfinite().all()
+    )
 
 
 def test_the_two_estimators_of_the_actors_gradient_agree():
@@ -190,7 +208,38 @@ def test_the_tuned_temperature_brings_the_entropy_to_its_goal():
     )
     rows = trained("sac", total_timesteps=3000, train_frequency=2, **settings)[1]
     assert np.mean([row["entropy"] for row in rows[-4:]]) == pytest.approx(-2, abs=0.3)
-    assert trained("sac", total_timesteps=200, autotune=False, **settings)[1][-1]["alpha"] == 0.2
+
+
+def test_an_untuned_temperature_is_its_flag_times_the_unit():
+    task = toy("sac", "Paid", scale=0, shift=-50)  # A reward that never varies is its own unit.
+    assert trained("sac", **task, total_timesteps=600, autotune=False)[1][-1][
+        "alpha"
+    ] == pytest.approx(10)
+
+
+@pytest.mark.parametrize(("entropy", "slope"), [(-3.0, -2), (0.5, 1.5)])
+def test_the_temperatures_gradient_is_the_duals(entropy, slope):
+    log_alpha = torch.tensor(0.5).log().requires_grad_()
+    sac.temperature_loss(log_alpha, torch.tensor(entropy), goal=-1).backward()
+    assert log_alpha.grad == pytest.approx(slope)
+
+
+@given(seeds, st.sampled_from([None, 0.1]))
+def test_our_adam_takes_the_steps_of_torchs(key, max_norm):
+    torch.manual_seed(key)
+    ours, x = torch.nn.Linear(3, 2), torch.randn(5, 3)
+    theirs = copy.deepcopy(ours)
+    optimizer = ppo.Adam(ours, eps=1e-5, max_norm=max_norm)
+    reference = torch.optim.Adam(theirs.parameters(), eps=1e-5)
+    for step in range(4):
+        optimizer.anneal(0.1, step / 4)
+        optimizer.descend(lambda net: net(x).square().mean(), ours)
+        reference.param_groups[0]["lr"] = 0.1 * (1 - step / 4)
+        reference.zero_grad()
+        theirs(x).square().mean().backward()
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), max_norm or np.inf)
+        reference.step()
+    torch.testing.assert_close(vector(ours), vector(theirs))
 
 
 def test_sac_stripped_of_its_additions_is_the_five_step_actor_critic(monkeypatch):
@@ -209,29 +258,32 @@ def test_sac_stripped_of_its_additions_is_the_five_step_actor_critic(monkeypatch
 
     spy(sac.Critics, "__init__", lambda args, _: made.update(q=args[0]))
     spy(sac.SquashedPolicy, "__init__", lambda args, _: made.update(policy=args[0]))
-    spy(
-        sac.ReplayBuffer,
-        "draw",
-        lambda args, i: batches.append([torch.tensor(f[i]) for f in args[0].fields]),
-    )
+    spy(sac.ReplayBuffer, "draw", lambda args, i: batches.append((args[0], i)))
     spy(torch, "randn_like", lambda _, noise: noises.append(noise))
-    descend = sac.descend
+    adam = sac.adam
 
-    def check(optimizer, loss):
-        q, policy, (obs, a, next_obs, r, term, _) = made["q"], made["policy"], batches[-1]
+    def check(weights, grads, *state, **options):
+        q, policy, (buffer, i) = made["q"], made["policy"], batches[-1]
+        obs, a, r, term = (
+            torch.tensor(x[i % buffer.size])
+            for x in (buffer.obs, buffer.action, buffer.reward, buffer.term)
+        )
+        next_obs, unit = torch.tensor(buffer.obs[(i + buffer.stride) % buffer.size]), q.units.unit
         fitting = len(checked) % 2 == 0
-        s = policy.normalize(next_obs if fitting else obs)
-        mean, std = policy(s)
-        fresh = q(s, (mean + std * noises[-1]).tanh())[0]
-        y = r + 0.9 * (1 - term.float()) * fresh.detach()  # Q itself: no target network lags
-        board = ((q(policy.normalize(obs), a)[0] - y) ** 2).mean() if fitting else -fresh.mean()
+        with torch.enable_grad():
+            s = policy.normalize(next_obs if fitting else obs)
+            mean, std = policy(s)
+            fresh = q(s, (mean + std * noises[-1]).tanh())[0]
+            y = r + 0.9 * (1 - term.float()) * fresh.detach()  # Q itself: no target network lags.
+            error = (q(policy.normalize(obs), a)[0] - y) / unit
+            board = (error**2).mean() if fitting else -fresh.mean() / unit
         moved, still = (q, policy) if fitting else (policy, q)
         expected, before = torch.autograd.grad(board, list(moved.parameters())), vector(still)
-        descend(optimizer, loss)
-        torch.testing.assert_close([p.grad for p in moved.parameters()], list(expected))
+        adam(weights, grads, *state, **options)
+        torch.testing.assert_close(grads, list(expected))
         checked.append(vector(still).equal(before))
 
-    monkeypatch.setattr(sac, "descend", check)
+    monkeypatch.setattr(sac, "adam", check)
     five_steps = dict(alpha=0, autotune=False, num_critics=1, tau=1, gamma=0.9)
     for kind in ("Walk", "StayOrQuit"):
         trained(

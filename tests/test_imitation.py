@@ -2,6 +2,7 @@
 
 import tracemalloc
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -17,6 +18,7 @@ import dagger
 import flow_bc
 from extras import autoregressive_bc, goal_bc, history_bc
 from tools.scripts import load_script
+from tools.stages import episodes_of
 
 READERS = [*CLONING, "autoregressive_bc", "history_bc", "goal_bc"]
 
@@ -75,7 +77,7 @@ def test_files_as_people_save_them_give_the_same_weights(name):
     ("name", "changes", "cause"),
     [
         ("bc", dict(actions=None), "actions"),
-        ("bc", dict(observations=np.zeros((0, 4)), actions=np.zeros(0)), "empty"),
+        ("bc", dict(observations=np.zeros((0, 4)), actions=np.zeros(0)), "one or more"),
         ("bc", dict(observations=np.zeros((10, 5))), "rows of 4"),
         ("bc", dict(observations=np.full((10, 4), np.nan)), "finite"),
         ("bc", dict(observations=np.array([{}] * 10)), "observations"),
@@ -85,6 +87,8 @@ def test_files_as_people_save_them_give_the_same_weights(name):
         ("bc", dict(terminals=np.zeros(9)), "terminals"),
         ("bc", dict(timeouts=np.arange(10)), "timeouts"),
         ("flow_bc", dict(actions=np.full((10, 1), np.nan)), "actions"),
+        ("flow_bc", dict(actions=np.linspace(0, 256, 10)), "other units"),
+        ("autoregressive_bc", dict(actions=np.linspace(5, 9, 10)), "other units"),
         ("history_bc", dict(timeouts=None), "timeouts"),
         ("goal_bc", dict(final_observations=None), "final_observations"),
         ("goal_bc", dict(final_observations=np.ones((3, 2))), "final_observations"),
@@ -111,7 +115,8 @@ def test_discrete_observations_may_be_indices():
 def test_unreadable_files_are_named(name, content):
     if content is not None:
         Path("d.npz").write_bytes(content)
-    assert "d.npz" in refusal(name, demos="d.npz")
+    line = refusal(name, demos="d.npz")
+    assert "d.npz" in line and "pickle" not in line and (content is None or "convert" in line)
 
 
 @pytest.mark.parametrize("name", CLONING)
@@ -168,7 +173,8 @@ def test_daggers_data_grows_by_exactly_the_new_pairs_with_the_experts_labels(bet
 @pytest.mark.parametrize("beta", [0, 0.3, 1])
 def test_the_expert_takes_a_share_beta_of_the_steps(beta):
     torch.manual_seed(0)
-    act = dagger.mixture(lambda o: np.ones(len(o)), lambda o: np.zeros(len(o)), beta)
+    envs = SimpleNamespace(running=np.ones(5000, bool))
+    act = dagger.mixture(lambda o: np.ones(len(o)), lambda o: np.zeros(len(o)), beta, envs)
     assert act(np.zeros((5000, 1))).mean() == pytest.approx(beta, abs=0.02)
 
 
@@ -197,7 +203,11 @@ def test_queued_actions_are_dropped_at_a_reset():
 
 
 def test_eulers_method_visits_the_stated_times():
-    x = flow_bc.integrate(lambda obs, x, t: t, None, torch.zeros(1, 1), steps=4)
+    def v(obs, x, t):
+        return t
+
+    v.size = 1
+    x = flow_bc.sample(v, torch.zeros(1, 1), steps=4, noisy=False)
     assert x.item() == (0 + 0.25 + 0.5 + 0.75) / 4
 
 
@@ -258,6 +268,5 @@ def test_a_goal_from_the_user_is_reached_from_a_file_of_demonstrations():
     )
     np.savez("d.npz", **arrays, final_observations=final_obs)
     policy, _, args = trained("goal_bc", demos="d.npz", goal=[0.5, -0.25])
-    envs, act = goal_bc.Envs(args, 20), policy.actor()
-    goal_bc.play(act, envs)
-    assert np.abs(envs.obs - [0.5, -0.25]).max() < 0.1
+    ends = np.array([episode.final_observation for episode in episodes_of(policy, args)])
+    assert len(ends) == 100 and np.abs(ends - [0.5, -0.25]).max() < 0.1

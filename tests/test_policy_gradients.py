@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support import toy, trained
 from torch.distributions import Categorical
 
 import reinforce
@@ -21,6 +22,9 @@ class Table(torch.nn.Module):
         self.logits = torch.nn.Parameter(
             torch.randn(2, 2, generator=torch.Generator().manual_seed(key))
         )
+
+    def normalize(self, state):
+        return state
 
     def forward(self, state):
         return Categorical(logits=self.logits[state])
@@ -65,22 +69,23 @@ def expected_gradient(objective, policy, sampler):
 @pytest.mark.parametrize("reward_to_go", [True, False])
 @pytest.mark.parametrize("baseline", ["none", "mean", "optimal", "value"])
 def test_reinforce_is_unbiased(baseline, reward_to_go):
-    policy, args = Table(0), reinforce.Args(baseline=baseline, reward_to_go=reward_to_go, gamma=1)
+    policy = Table(0)
 
     def objective(paths):
-        _, weight = reinforce.weights(policy, lambda s: 4.0 - 7 * s, paths, args)
-        log_prob = policy(paths.obs).log_prob(paths.action)[paths.alive]
-        return reinforce.policy_objective(log_prob, weight, 2)
+        G = reinforce.monte_carlo_returns(paths.reward, 1)
+        G = G if reward_to_go else G[0].expand_as(G)
+        weight = G - reinforce.baseline(baseline, policy, lambda s: 4.0 - 7 * s, paths, G)
+        real = (x[paths.alive] for x in (paths.obs, paths.action, weight))
+        return -reinforce.reinforce_loss(policy, *real, 2)[0]
 
     torch.testing.assert_close(expected_gradient(objective, policy, policy), exact_gradient(policy))
 
 
 def test_the_baselines_have_their_stated_values():
     policy, paths = Table(0), as_batch([PATHS[0], PATHS[3], PATHS[-1]])
-    returns = reinforce.monte_carlo_returns(paths.reward, 0.5, reward_to_go=True)
+    returns = reinforce.monte_carlo_returns(paths.reward, 0.5)
     assert returns.tolist() == [[1.5, 3.5, 3], [1, 5, 0]]
-    assert reinforce.monte_carlo_returns(paths.reward, 0.5, False).tolist() == [[1.5, 3.5, 3]] * 2
-    assert reinforce.mean_baseline(returns)[:, 0].tolist() == [3.25, 2.5]
+    assert reinforce.mean_of_others(returns)[:, 0].tolist() == [3.25, 2.5]
 
     def second_moment(b):  # of the other two trajectories' gradients, which b* minimises
         terms = policy(paths.obs).log_prob(paths.action) * (returns - b) * paths.alive
@@ -93,6 +98,19 @@ def test_the_baselines_have_their_stated_values():
     assert second_moment(best) < min(second_moment(best - 0.02), second_moment(best + 0.02))
 
 
+@pytest.mark.parametrize(
+    ("reward_to_go", "expected"), [(True, [1.75, 1.5, 1]), (False, [1.75] * 3)]
+)
+def test_the_loop_weights_each_step_by_its_return(reward_to_go, expected, monkeypatch):
+    weights, loss = [], reinforce.reinforce_loss
+    monkeypatch.setattr(reinforce, "reinforce_loss", lambda *a: weights.append(a[3]) or loss(*a))
+    settings = dict(baseline="none", gamma=0.5, num_envs=1, total_timesteps=3)
+    trained(
+        "reinforce", **toy("reinforce", "Steady", length=3), reward_to_go=reward_to_go, **settings
+    )
+    assert [weight.tolist() for weight in weights] == [expected]
+
+
 @pytest.mark.parametrize("kind", ["trajectory", "per-decision", "first-order"])
 def test_importance_weights_are_exact_but_for_the_first_order_ones(kind):
     policy, old = Table(0), Table(1)
@@ -101,7 +119,7 @@ def test_importance_weights_are_exact_but_for_the_first_order_ones(kind):
         log_prob = policy(paths.obs).log_prob(paths.action) * paths.alive
         log_ratio = (log_prob - old(paths.obs).log_prob(paths.action) * paths.alive).detach()
         weight = off_policy_pg.importance_weights(log_ratio, kind)
-        reward = off_policy_pg.less_baseline(paths.reward)
+        reward = paths.reward - off_policy_pg.mean_of_others(paths.reward)
         return (log_prob * off_policy_pg.weighted_returns(reward, weight, kind, 1)).sum() / 2
 
     error = (expected_gradient(objective, policy, old) - exact_gradient(policy)).abs().max()

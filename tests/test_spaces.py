@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -12,7 +13,7 @@ import toys
 from gymnasium.spaces import Box
 from hypothesis import example, given
 from hypothesis import strategies as st
-from support import CLONING, FIVE, saved_run, score, short, start, toy, trained
+from support import CLONING, FIVE, saved_run, score, short, start, summary, toy, trained
 
 import bc
 from tools.policies import load_policy
@@ -43,6 +44,13 @@ CONTINUOUS = [
 ]
 CASES = [(name, *pair) for name in BUDGET if name not in ("sac", "flow_bc") for pair in DISCRETE]
 CASES += [(name, *pair) for name in BUDGET if name != "dqn" for pair in CONTINUOUS]
+CASES += [(name, "plain", "multi") for name in BUDGET if name not in ("dqn", "sac", "flow_bc")]
+CASES += [(name, "picture", "int32") for name in ("ppo", "dqn", "bc", "dagger")]
+CASES += [
+    (name, obs, "box" if name in ("sac", "flow_bc") else "int32")
+    for name, obs in zip(BUDGET, ["tiny", "clock", "counter"] * 3)
+]
+CASES += [(name, obs, "discrete") for name in ("ppo", "dqn", "bc") for obs in ("tiny", "clock")]
 CASES += [(name, "plain", "unbounded") for name in BUDGET if name not in ("dqn", "sac")]
 
 
@@ -53,7 +61,7 @@ def on_cue(name, obs, act, monkeypatch):
 
 @pytest.mark.parametrize(("name", "obs", "act"), CASES)
 def test_it_learns_the_answer_to_each_cue(name, obs, act, monkeypatch):
-    # A policy that ignores the cue gets 0.85 at best.
+    # A policy that ignores the cue gets 0.85 at best, and one that takes the nearest bound 0.9.
     assert score(name, **on_cue(name, obs, act, monkeypatch)) > 0.92
 
 
@@ -64,7 +72,7 @@ def test_reloaded_in_a_new_process_a_policy_gives_the_same_actions(monkeypatch):
         saved_run(name, name, **{**settings, "eval_episodes": 1})
         policy = trained(name, **{**short(name), **settings})[0]
         torch.manual_seed(0)
-        expected[name] = policy.actor()(obs).tolist()
+        expected[name] = policy.actor(summary(name)["greedy"])(obs).tolist()
         if name != "flow_bc":  # the shared layout, read without the script that wrote it
             env = bc.make_env(load_policy(name)[1])
             assert bc.load_run(Path(name), env)(obs).tolist() == expected[name]
@@ -93,7 +101,11 @@ def test_any_output_maps_to_a_legal_action_and_back(a, b, output, dtype):
     to_env = bc.ActionMap(space)
     action = to_env(np.array([[output]], np.float32))
     assert space.contains(action[0])
-    assert to_env(bc.from_env(to_env, action)) == pytest.approx(action, rel=1e-5, abs=0.2)
+    policy = SimpleNamespace(to_env=to_env, normalize=bc.Normalizer(space))
+    assert space.contains(to_env(np.array([[output]], np.float32), squashed=True)[0])
+    assert to_env(bc.as_pairs(policy, bc.Demos(action, action))[1].numpy()) == pytest.approx(
+        action, rel=1e-5, abs=0.2
+    )
 
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=8), st.sampled_from([0, 1000]))
@@ -101,7 +113,7 @@ def test_any_output_maps_to_a_legal_action_and_back(a, b, output, dtype):
 def test_running_statistics_equal_those_of_all_the_rows(sizes, offset):
     rows = torch.randn(sum(sizes), 2, generator=torch.Generator().manual_seed(0)) + offset
     rows[:, 1] = offset + 0.1
-    normalize = bc.Normalizer(2)
+    normalize = bc.Normalizer(Box(-np.inf, np.inf, [2]))
     for part in rows.split(sizes):
         normalize.update(part)
     assert normalize.mean.tolist() == pytest.approx(rows.double().mean(0).tolist(), abs=1e-3)
@@ -117,6 +129,6 @@ def test_the_fast_sampler_draws_from_the_policy(env_id):
     torch.nn.init.normal_(policy.net[-1].bias)
     obs = np.zeros((20_000, *env.observation_space.shape), np.float32)
     pi = policy(torch.as_tensor(obs))
-    ours, theirs = policy.choose(obs).astype(float), pi.sample().double().numpy()
+    ours, theirs = bc.choose(policy, obs).astype(float), pi.sample().double().numpy()
     assert (ours.mean(), ours.std()) == pytest.approx((theirs.mean(), theirs.std()), abs=0.02)
-    assert (policy.choose(obs, greedy=True) == pi.mode.detach().numpy()).all()
+    assert (bc.choose(policy, obs, greedy=True) == pi.mode.detach().numpy()).all()

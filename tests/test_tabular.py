@@ -92,5 +92,5 @@ def test_prediction_bootstraps_at_a_time_limit(n_step):
         "td_prediction", env_kwargs=kwargs, gamma=0.9, n_step=n_step, total_timesteps=20_000
     )
     exact = 0.25 / (1 - 0.75 * 0.9)  # one action of four reaches the goal, and the others stay
-    assert td_prediction.exact_values(td_prediction.make_env(args), 0.9)[0] == pytest.approx(exact)
+    assert td_prediction.exact_values(args)[0] == pytest.approx(exact)
     assert values[0] == pytest.approx(exact, abs=0.03)

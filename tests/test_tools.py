@@ -32,9 +32,8 @@ def printed_return(capsys):
 def test_every_policy_can_be_scored_and_recorded(name, capsys):
     run = saved_run(name, "my rün")
     tool("eval", run, "--episodes", 3, "--seed", 1)  # the same episodes as the run's own
-    if name not in ("flow_bc", "autoregressive_bc", "q_learning"):  # these draw random numbers
-        expected = Run.open(run).summary()["eval_return"]
-        assert printed_return(capsys) == pytest.approx(expected, rel=1e-4)
+    expected = Run.open(run).summary()["eval_return"]
+    assert printed_return(capsys) == pytest.approx(expected, rel=1e-4)
     tool("record", run, "--out", "my démos.npz", "--episodes", 2, "--no-greedy")
     demos = bc.load_demos("my démos.npz", bc.make_env(load_policy(run)[1]))
     assert demos.end.sum() == 2 and demos.end[-1]
@@ -84,8 +83,8 @@ def test_bad_run_folders_are_named():
         (run / "policy.pt").write_bytes(content)
         assert "policy.pt" in one_line(tool, "eval", run)
     config = json.loads((run / "config.json").read_text())
-    (run / "config.json").write_text(json.dumps({**config, "format": 2}))
-    assert "format 2" in one_line(tool, "eval", run)
+    (run / "config.json").write_text(json.dumps({**config, "format": 3}))
+    assert "format 3" in one_line(tool, "eval", run)
     (run / "config.json").write_text("{")
     assert "config.json" in one_line(tool, "eval", run)
 
@@ -137,6 +136,28 @@ def test_runs_are_grouped_by_what_differs_and_unfinished_ones_are_drawn():
     assert imageio.imread("new folder/é.png").std() > 0
     assert "return" in one_line(tool, "plot", "r", "--metric", "nothing")
     assert "no run" in one_line(tool, "plot", "new folder")
+
+
+def test_a_finished_run_counts_to_its_end_even_if_its_last_episode_is_still_going():
+    head = "step,return,seconds\n"
+    fake_run("r/a", head + "1,9,1\n2,nan,2\n3,nan,3\n", seed=1)
+    fake_run("r/b", head + "1,2,1\n2,8,2\n3,2,3\n", seed=2)
+    runs = find_runs([Path("r")])
+    assert plot.curves(runs, "return", "step", points=3)[1].tolist() == [[9, 9, 9], [2, 8, 2]]
+    assert plot.curves(runs, "return", "step", points=3, smooth=1)[1][1].tolist() == [4, 4, 4]
+
+
+def test_one_figure_has_several_metrics_the_users_labels_and_a_level_line(capsys):
+    fake_run("clone", "step,loss,seconds\n1,2,1\n2,1,2\n", script="bc")
+    Path("clone/summary.json").write_text('{"eval_return": 7}')
+    fake_run("rounds", "step,return,loss,kl,seconds\n1,3,2,0,1\n2,9,1,0,2\n", script="dagger")
+    canvas = plot.plot_runs("clone", "rounds", metrics=["return", "loss", "kl"], labels=["$A", "B"])
+    level, curve = canvas.axes[0].lines
+    assert [*level.get_ydata()] == [7, 7] and curve.get_ydata()[-1] == 9
+    assert [text.get_text() for text in canvas.legends[0].texts] == ["$A (n=1)", "B (n=1)"]
+    assert level.get_color() == canvas.axes[1].lines[0].get_color()
+    assert capsys.readouterr().err == "left out 1 of $A (n=1), which have no kl\n"
+    assert "bc; dagger" in one_line(tool, "plot", ".", "--labels", "a", "b", "c")
 
 
 def scalars(folder):

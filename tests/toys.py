@@ -1,17 +1,23 @@
 """Small environments with known answers. `Toy-v0` takes the name of one as its `kind`."""
 
 import os
+import random
+import time
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Sequence, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Tuple
 
 STEPS = []  # an entry per step of any toy in this process
 
 
 def f32(*values):
     return np.array(values, np.float32)
+
+
+class Mission(gym.Space):
+    """Like MiniGrid's text, it cannot even say whether it flattens."""
 
 
 # Each observation space, and two observations that must be told apart.
@@ -26,6 +32,14 @@ OBSERVATIONS = {
         {"b": 1, "a": np.array([-3.0])},
         {"b": 1, "a": np.array([3.0])},
     ),
+    "tiny": (Box(0, 1, [1]), f32(0), f32(1e-7)),
+    "clock": (Box(0, np.inf, [1], np.float64), np.array([1.7e9]), np.array([1.7e9 + 1])),
+    "counter": (Box(0, 2**40, [1], np.int64), np.array([2**35]), np.array([2**35 + 1])),
+    "picture": (
+        Box(0, 255, [8, 8, 3], np.uint8),
+        *np.split(np.tri(16, 8, -6, "B")[..., None].repeat(3, 2), 2),
+    ),
+    "text": (Mission(), "left", "right"),
     "sequence": (Sequence(Discrete(2)), (0,), (1,)),
 }
 
@@ -34,10 +48,12 @@ ACTIONS = {
     "discrete": (Discrete(2), 0, 1),
     "offset": (Discrete(3, start=-1), -1, 1),
     "box": (Box(-1, 1, [1]), f32(-0.5), f32(0.5)),
-    "skewed": (Box(f32(2, -10), f32(3, -4)), f32(2.2, -5.2), f32(2.8, -8.8)),
-    "matrix": (Box(0, 0.1, [2, 2], np.float64), np.full((2, 2), 0.02), 0.02 + 0.06 * np.eye(2)),
+    "skewed": (Box(f32(2, -10), f32(3, -4)), f32(2.1, -4.6), f32(2.9, -9.4)),
+    "matrix": (Box(0, 0.1, [2, 2], np.float64), np.full((2, 2), 0.01), 0.01 + 0.08 * np.eye(2)),
     "unbounded": (Box(-np.inf, np.inf, [1]), f32(-0.5), f32(0.5)),
-    "multi": (MultiDiscrete([2, 2]), [0, 0], [1, 1]),
+    "int32": (Discrete(2, dtype=np.int32), 0, 1),
+    "multi": (MultiDiscrete([2, 3], start=[0, -1]), np.array([0, 1]), np.array([1, -1])),
+    "binary": (MultiBinary(2), np.array([0, 1]), np.array([1, 0])),
     "integers": (Box(0, 5, [1], np.int64), [0], [5]),
 }
 
@@ -75,8 +91,8 @@ class Cue(Toy):
 
     def outcome(self, action):
         error = action - self.answers[self.cue]
-        if isinstance(self.action_space, Discrete):
-            return float(error == 0), True, False
+        if not isinstance(self.action_space, Box):
+            return float(np.all(error == 0)), True, False
         width = np.nan_to_num(self.action_space.high - self.action_space.low, posinf=2)
         return 1 - np.abs(error / width).mean(), True, False
 
@@ -140,7 +156,152 @@ class Faulty(Walk):
         return np.nan if fault == "reward" else reward, term, trunc
 
 
-KINDS = {kind.__name__: kind for kind in (Cue, StayOrQuit, Steady, Walk, Faulty)}
+class Seat(Steady):
+    """A simulator with a licence for so many at once."""
+
+    taken = 0
+
+    def __init__(self, seats, **spaces):
+        super().__init__(length=3, **spaces)
+        assert Seat.taken < seats, "every seat is taken"
+        Seat.taken += 1
+
+    def close(self):
+        Seat.taken -= 1
+
+
+class Dice(Cue):
+    """It draws from the global generators, even when it is made, and takes only small seeds."""
+
+    def __init__(self, **spaces):
+        super().__init__(**spaces)
+        self.bonus = np.random.normal()
+
+    def reset(self, *, seed=None, options=None):
+        assert seed is None or 0 <= seed < 2**31
+        return super().reset(seed=seed)
+
+    def start(self):
+        self.cue = random.randrange(2)
+
+    def outcome(self, action):
+        return super().outcome(action)[0] + self.bonus + np.random.normal(), True, False
+
+
+class Paid(Cue):
+    """Five cues and then a time limit. The reward is in any unit, and may be an array."""
+
+    def __init__(self, scale=1.0, shift=0.0, shape=(), sleep=0, **spaces):
+        super().__init__(**spaces)
+        self.scale, self.shift, self.shape, self.sleep = scale, shift, shape, sleep
+
+    def outcome(self, action):
+        reward = self.scale * float(super().outcome(action)[0]) + self.shift
+        self.start()
+        if self.sleep:
+            time.sleep(self.sleep)
+        return np.full(self.shape, reward), False, self.t == 5
+
+
+class Late(Paid):
+    """It pays nothing for its first 40 steps."""
+
+    age = 0
+
+    def outcome(self, action):
+        reward, *ending = super().outcome(action)
+        self.age += 1
+        return reward * (self.age > 40), *ending
+
+
+class Corridor(Toy):
+    """Three cells look alike, and the second swaps left and right. No greedy policy gets out."""
+
+    def start(self):
+        self.x = 0
+
+    def outcome(self, action):
+        self.x = max(0, self.x + (1 if action else -1) * (-1 if self.x == 1 else 1))
+        return -1.0, self.x == 3, self.t == 60
+
+
+class Rare(Toy):
+    """Only the first of 300 observations says anything: a 1, 2 or 3, which names the action."""
+
+    def __init__(self, act):
+        self.observation_space, self.action_space = Box(0, 3, [1]), Discrete(4)
+
+    def start(self):
+        self.cue = self.np_random.integers(1, 4)
+
+    def outcome(self, action):
+        return float(self.t == 1 and action == self.cue), self.t == 300, False
+
+    def observe(self):
+        return f32(0 if self.t else self.cue)
+
+
+class Jobs(Toy):
+    """One of three jobs is forbidden, and the next one pays. The last state allows nothing."""
+
+    def __init__(self, act="discrete", method=False):
+        self.observation_space = Discrete(3)
+        self.action_space = Discrete(3) if act == "discrete" else MultiDiscrete([3, 2])
+        if method:
+            self.action_masks = self.mask
+
+    def mask(self):
+        allowed = np.r_[np.arange(3) != self.cue, True, True] & (self.t < 4)
+        return allowed[: gym.spaces.flatdim(self.action_space)]
+
+    def info(self):
+        return {} if hasattr(self, "action_masks") else {"action_mask": self.mask().astype("b")}
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)[0], self.info()
+
+    def step(self, action):
+        return *super().step(action)[:4], self.info()
+
+    def start(self):
+        self.cue = self.np_random.integers(3)
+
+    def outcome(self, action):
+        job, *machine = np.ravel(action)
+        assert job != self.cue, "that job is forbidden"
+        reward = float(job == (self.cue + 1) % 3 and machine in ([], [self.cue % 2]))
+        self.start()
+        return reward, self.t == 4, False
+
+    def observe(self):
+        return self.cue
+
+
+class Stroke(Toy):
+    """A short stroke lies anywhere among specks of dust. Is it upright or flat?"""
+
+    def __init__(self, act, side=16, dust=0.5):
+        self.dust = dust
+        self.observation_space, self.action_space = Box(0, 1, [side, side], bool), Discrete(2)
+
+    def start(self):
+        self.cue, self.picture = (
+            self.np_random.integers(2),
+            np.zeros(self.observation_space.shape, bool),
+        )
+        self.picture[::2, ::2] = self.np_random.random(self.picture[::2, ::2].shape) < self.dust
+        y, x = self.np_random.integers(1, len(self.picture) - 3, 2)
+        self.picture[y - 1 : y + 4, x - 1 : x + 4] = False
+        self.picture[y : y + 1 + 2 * self.cue, x : x + 3 - 2 * self.cue] = True
+
+    def outcome(self, action):
+        return float(action == self.cue), True, False
+
+    def observe(self):
+        return self.picture
+
+
+KINDS = {name: kind for name, kind in dict(vars()).items() if isinstance(kind, type)}
 for name in ("Toy-v0", "lab/Toy-v0"):
     gym.register(name, lambda kind, **options: KINDS[kind](**options))
 
@@ -157,6 +318,33 @@ def cue_expert(obs, act):
     return expert
 
 
+def name_it(obs):
+    return int(obs[0])
+
+
+def upright(picture):
+    return int((picture[1:] & picture[:-1]).any())
+
+
+def upright_row(row):
+    return upright(row.reshape(16, 16))
+
+
+def next_job(obs):
+    job, multi = (obs["observation"] + 1) % 3, len(obs["action_mask"]) > 3
+    return [job, obs["observation"] % 2] if multi else job
+
+
+def doubled(env):
+    """A wrapper that is a function."""
+    return gym.wrappers.TransformReward(env, lambda reward: 2 * reward)
+
+
+class Tripled(gym.RewardWrapper):
+    def reward(self, reward):
+        return 3 * reward
+
+
 def leftward(obs):
     """An expert for `Walk` with either kind of action."""
-    return int(obs[0] < 0)
+    return int(np.ravel(obs)[0] < 0)

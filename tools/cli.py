@@ -1,6 +1,5 @@
 """The command line: `chalkrl …` when installed, `python -m tools …` in a checkout."""
 
-import runpy
 import signal
 import sys
 from collections.abc import Callable
@@ -10,16 +9,19 @@ import tyro
 
 from .convert import convert
 from .episodes import evaluate, record
+from .export import export
 from .play import play
 from .plot import plot
-from .scripts import SCRIPTS, copy, module_name
+from .scripts import SCRIPTS, copy, typed_script
 from .sweep import sweep
+from .training import train_command
 from .worker import explain
 
 COMMANDS: dict[str, Callable[..., Any]] = {
     "eval": evaluate,
     "play": play,
     "record": record,
+    "export": export,
     "convert": convert,
     "plot": plot,
     "sweep": sweep,
@@ -29,13 +31,19 @@ COMMANDS: dict[str, Callable[..., Any]] = {
 # The optional libraries, which the commands import when they need them.
 INSTALL = {
     "distributed": '"dask[distributed]"',
-    "h5py": '"minari[hdf5]" pillow',
+    "filelock": "filelock",
+    "h5py": "h5py",
     "imageio": "imageio imageio-ffmpeg",
     "imageio_ffmpeg": "imageio imageio-ffmpeg",
     "matplotlib": "matplotlib",
-    "minari": '"minari[hdf5]" pillow',
+    "minari": "minari h5py pillow pyarrow",
+    "onnx": "onnx onnxscript onnxruntime",
+    "onnxruntime": "onnx onnxscript onnxruntime",
+    "onnxscript": "onnx onnxscript onnxruntime",
     "pandas": "pandas",
     "PIL": "pillow",
+    "psutil": "psutil",
+    "pyarrow": "pyarrow",
     "rich": "rich",
     "scipy": "scipy",
     "tensorboard": "tensorboard",
@@ -43,15 +51,18 @@ INSTALL = {
 }
 
 
+def dispatch(words: list[str]) -> None:
+    if words and (words[0] in SCRIPTS or words[0].endswith(".py")):
+        train_command(typed_script(words[0]), words[1:])
+    else:
+        description = f"Run a tool, or train with your own file or one of {', '.join(SCRIPTS)}."
+        tyro.extras.subcommand_cli_from_dict(COMMANDS, description=description, args=words)
+
+
 def main() -> None:
-    if sys.argv[1:] and sys.argv[1] in SCRIPTS:
-        runpy.run_module(module_name(sys.argv.pop(1)), run_name="__main__", alter_sys=True)
-        return
-    sys.path.append("")  # lets module:Name find a module in the current folder
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    description = f"Run a tool, or train with one of the scripts: {', '.join(SCRIPTS)}."
     try:
-        tyro.extras.subcommand_cli_from_dict(COMMANDS, description=description)
+        dispatch(sys.argv[1:])
     except KeyboardInterrupt:
         sys.exit("interrupted")
     except ImportError as error:

@@ -1,81 +1,91 @@
-"""Train a sweep's runs on a Dask cluster that shares no disk with this machine."""
+"""Train a sweep's runs on a Dask cluster that has neither this package nor this machine's disk."""
 
 import json
-import subprocess
-import sys
+import shutil
 import tempfile
 import uuid
 from collections.abc import Generator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-import cloudpickle
 import distributed
 
-from . import RunError, worker
-from .jobs import Job, inputs
+from . import RunError, remote
+from .inputs import RUN_FILES, fingerprint, inputs
+from .jobs import Job
+from .resuming import holding
+from .scripts import PACKAGE, SCRIPTS, load_file, script_path
+
+# A task is Python's own `eval` and some text, because the scheduler must unpickle every task.
+CALL = "exec(source, scope := {}) or scope[function](*arguments)"
 
 
-def train_remotely(
-    script: str, args: dict[str, Any], files: dict[str, bytes], stop: distributed.Event
-) -> tuple[str, dict[str, bytes]]:
-    """On a worker: train in a scratch folder, and return any failure and the run's files.
+def call(function: str, *arguments: Any) -> tuple[Any, ...]:
+    """A task that calls a function of the module `remote`."""
+    source = Path(remote.__file__).read_text(encoding="utf-8")
+    return eval, CALL, {"source": source, "function": function, "arguments": list(arguments)}
 
-    The run gets a process of its own, since a worker's threads would share torch's random numbers.
-    """
-    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
-        for name, content in files.items():
-            Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
-            Path(scratch, name).write_bytes(content)
-        command = [sys.executable, "_worker.py", script, json.dumps({**args, "run_dir": "_run"})]
-        with subprocess.Popen(command, cwd=scratch, stdin=subprocess.PIPE, stderr=log) as process:
-            while process.poll() is None:
-                if stop.wait(0.2):
-                    process.kill()
-        log.seek(0)
-        failure = log.read().decode(errors="replace").strip() or "its process died"
-        results = {path.name: path.read_bytes() for path in Path(scratch).glob("_run/*")}
-    return failure if process.returncode else "", results
+
+def own_files() -> dict[str, Path]:
+    paths = [*map(script_path, SCRIPTS), *PACKAGE.joinpath("tools").rglob("*.py")]
+    files = {f"chalkrl/{path.relative_to(PACKAGE).as_posix()}": path for path in paths}
+    return files | {"chalkrl/__init__.py": PACKAGE / "extras/__init__.py"}
 
 
 def bring_back(job: Job, results: dict[str, bytes]) -> None:
-    """Write the run folder, with this machine's paths, and last the file that marks it finished."""
-    if "config.json" in results:
-        config = {**json.loads(results["config.json"]), "args": job.args}
-        results["config.json"] = json.dumps(config, indent=2).encode()
-    for name in ("metrics.csv", "config.json", "policy.pt", "table.npy", "summary.json"):
-        if name in results:
-            job.folder.mkdir(parents=True, exist_ok=True)
-            (job.folder / "partial").write_bytes(results[name])
-            (job.folder / "partial").replace(job.folder / name)
+    """Put the finished run in place at one stroke, with this machine's paths in its config."""
+    stamp = load_file(job.script).stamp
+    with (
+        holding(job.folder, wait=True),
+        tempfile.TemporaryDirectory(dir=job.folder.parent) as scratch,
+    ):
+        run = Path(scratch, "run")
+        for name in (*RUN_FILES, "metrics.csv", *(f"best/{name}" for name in RUN_FILES)):
+            if name in results:
+                (run / name).parent.mkdir(parents=True, exist_ok=True)
+                (run / name).write_bytes(results[name])
+        for path in run.rglob("config.json"):
+            config = json.loads(path.read_bytes())
+            for part in (config["args"], config["tools"]):
+                part.update({key: job.settings[key] for key in part})
+            config["stamp"] = stamp(path.parent, SimpleNamespace(**job.settings))
+            path.write_text(json.dumps(config, indent=2))
+        if not (job.folder / "summary.json").exists():
+            shutil.rmtree(job.folder, ignore_errors=True)
+            run.rename(job.folder)
 
 
 def run_on_cluster(jobs: list[Job], address: str) -> Generator[tuple[Job, str], None, None]:
     """Like `run_locally`. Dask trains a run again if its worker is lost."""
-    cloudpickle.register_pickle_by_value(sys.modules[__name__])  # workers need not have chalkrl
     try:
         client = distributed.Client(address, timeout=10)
     except (OSError, ValueError) as error:
         raise RunError(f"cannot reach the scheduler at {address}: {error}") from None
     with client:
+        for reason in filter(None, client.run(*call("unfit")).values()):
+            raise RunError(reason)
         stop, futures = distributed.Event(uuid.uuid4().hex), {}
         sent: dict[Path, distributed.Future] = {}
         try:
             for job in jobs:
-                paths, args = inputs(job.script, job.args)
-                paths["_worker.py"] = Path(worker.__file__)
-                for path in {*paths.values()} - {*sent}:  # each file travels once
+                paths, settings = own_files() | job.files, inputs(job.script, job.settings)[1]
+                for path in {*paths.values()} - {*sent}:  # Each file travels once.
                     sent[path] = client.submit(bytes, path.read_bytes())
+                if fingerprint(job.files) != job.digest:
+                    raise RunError("a script, module or data file changed as the sweep began")
                 files = {name: sent[path] for name, path in paths.items()}
-                future = client.submit(train_remotely, job.script, args, files, stop, pure=False)
-                futures[future] = job
+                text = json.dumps({**settings, "run_dir": "_run", "tensorboard": False})
+                task = call("train", f"_script/{job.script.name}", text, files, stop.name)
+                futures[client.submit(*task, pure=False)] = job
             for future in distributed.as_completed(futures):
                 job = futures.pop(future)
                 try:
                     failure, results = future.result()
-                except Exception as error:  # such as a run that killed one worker after another
+                except Exception as error:  # A run may have killed one worker after another.
                     failure, results = repr(error), {}
-                bring_back(job, results)
+                if not failure:
+                    bring_back(job, results)
                 yield job, failure
         finally:
             if futures:

@@ -1,84 +1,92 @@
 """Run a saved policy: score it, or record it as demonstrations."""
 
-from collections.abc import Iterator
+import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Annotated, Any
 
 import numpy as np
 import tyro
 
 from . import RunError
-from .demos import Episode, write_demos
+from .demos import write_demos
 from .files import whole_file
+from .imports import allow
 from .policies import load_policy
-from .runs import Run
 from .scripts import load_script
+from .stages import ADVICE, episodes_of, open_stage
 from .stats import mean_interval
-
-MOST_COPIES = 100  # environments held at once
 
 
 @dataclass
-class Player:
-    """Which policy plays, and where."""
+class Source:
+    """Which policy to load."""
 
-    run: tyro.conf.Positional[Path]  # a run folder
-    greedy: bool = True  # take the likeliest action; flow and autoregressive policies always sample
-    seed: int = 0  # of the episodes and the sampling
+    run: tyro.conf.Positional[str]  # a run folder
+    script: Path | None = None  # your edited copy of a script, if one trained the run
+    greedy: Annotated[bool | None, tyro.conf.DisallowNone] = None  # by default, as the run did
     env_id: str | None = None  # another environment than the run's own
     env_kwargs: str | None = None  # other keywords for gym.make, as JSON
+    wrappers: tuple[str, ...] | None = None  # other wrappers, or the run's own named again
+
+    def overrides(self) -> dict[str, Any]:
+        given = {key: x for key, x in vars(self).items() if key not in ("run", "script", "greedy")}
+        return {key: x for key, x in given.items() if x is not None}
+
+
+@dataclass
+class Player(Source):
+    """Which policy plays, and where."""
+
+    seed: int = 0  # of the episodes and the sampling
+    num_envs: int | None = None  # environments to play on at once; by default, the run's number
     goal: list[float] | None = None  # where to send a goal-conditioned policy
 
     def load(self, episodes: int) -> tuple[Any, Any]:
-        """The policy, and the `Args` that the scripts' `Envs` and `evaluate` need."""
-        given = {key: getattr(self, key) for key in ("env_id", "env_kwargs", "goal")}
-        overrides = {key: value for key, value in given.items() if value is not None}
         if episodes < 1:
             raise RunError(f"--episodes must be 1 or more, not {episodes}")
-        policy, args = load_policy(self.run, seed=self.seed, eval_episodes=episodes, **overrides)
+        policy, args = load_policy(
+            self.run, self.script, eval_episodes=episodes, **self.overrides()
+        )
         if self.goal is not None and not hasattr(args, "goal"):
             raise RunError(f"--goal is for goal_bc runs, and {self.run} is not one")
-        args.device, args.bfloat16 = "cpu", False
-        load_script("ppo").set_up_torch(args)
+        args.bfloat16 = False
         return policy, args
 
 
-def steps_of(policy: Any, envs: Any, greedy: bool) -> Iterator[tuple[np.ndarray, ...]]:
-    """Yield (alive, s, a, r, term) through one episode of each copy."""
-    obs, act = envs.restart(), policy.actor(greedy)
-    while any(envs.running):
-        alive, action = np.array(envs.running), act(obs)
-        next_obs, reward, term, _ = envs.step(action.copy())
-        yield alive, obs, action, reward, term
-        obs = next_obs
-
-
-def episodes_of(policy: Any, args: Any, greedy: bool, stream: int) -> Iterator[Episode]:
-    """`args.eval_episodes` whole episodes, played side by side."""
-    envs = load_script("ppo").Envs(args, min(args.eval_episodes, MOST_COPIES), stream)
-    for first in range(0, args.eval_episodes, MOST_COPIES):
-        alive, obs, action, reward, term = map(np.array, zip(*steps_of(policy, envs, greedy)))
-        for i, n in enumerate(alive.sum(0)[: args.eval_episodes - first]):
-            yield Episode(
-                obs[:n, i], action[:n, i], reward[:n, i], term[n - 1, i], envs.obs[i].copy()
-            )
+def expert_returns(player: Player, episodes: int) -> tuple[np.ndarray, bool]:
+    """A function plays as the expert of `bc.py` does. Also returns whether the guard cut it."""
+    if player.env_id is None:
+        raise RunError(f"the expert {player.run} needs --env-id")
+    settings = {**player.overrides(), "expert": player.run, "eval_episodes": episodes}
+    allow(settings)
+    bc = load_script("bc")
+    args = bc.Args(**{key: x for key, x in settings.items() if key != "goal"})
+    expert = bc.load_expert(args)
+    with bc.open_envs(args, episodes=episodes) as envs:
+        policy = SimpleNamespace(actor=lambda greedy: bc.sparing(expert, envs))
+        return bc.returns_of(policy, envs, None, episodes, "evaluation"), bool(envs.running.any())
 
 
 def evaluate(player: tyro.conf.OmitArgPrefixes[Player], episodes: int = 100) -> None:
-    """Score a run's policy on fresh episodes.
+    """Score a run's policy, or an expert given as module:function, on fresh episodes.
 
     Args:
         episodes: How many to play.
     """
-    policy, args = player.load(episodes)
-    if Run.open(player.run).script == "goal_bc":
-        returns = load_script("goal_bc").reach(policy, args)
+    if re.fullmatch(r"[\w.]+:\w+", player.run) and not Path(player.run).is_dir():
+        returns, is_cut = expert_returns(player, episodes)
     else:
-        returns = [e.total for e in episodes_of(policy, args, player.greedy, stream=1)]
+        with open_stage(*player.load(episodes), player.greedy) as stage:
+            returns, is_cut = stage.returns(episodes), stage.is_cut
     mean, low, high = mean_interval(returns)
-    interval = f" (95% interval {low:.5g} to {high:.5g})" if episodes > 1 else ""
-    print(f"return {mean:.5g}{interval} over {episodes} episodes")
+    line = f"return {mean:.5g}"
+    if len(returns) > 1:
+        line += (
+            f" (95% interval {low:.5g} to {high:.5g}, standard deviation {returns.std(ddof=1):.4g})"
+        )
+    print(f"{line} over {len(returns)} episodes" + is_cut * f", which were cut short: {ADVICE}")
 
 
 def record(player: tyro.conf.OmitArgPrefixes[Player], out: Path, episodes: int = 50) -> None:
@@ -90,5 +98,5 @@ def record(player: tyro.conf.OmitArgPrefixes[Player], out: Path, episodes: int =
     """
     with whole_file(out, ".npz", overwrite=False) as path:
         policy, args = player.load(episodes)
-        report = write_demos(path, episodes_of(policy, args, player.greedy, stream=3))
+        report = write_demos(path, episodes_of(policy, args, player.greedy, "recording"))
     print(f"{report}; saved to {out}")

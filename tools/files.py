@@ -1,5 +1,6 @@
 """Write a file whole or not at all."""
 
+import errno
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,5 +23,10 @@ def whole_file(path: Path, suffixes: str, overwrite: bool = True) -> Iterator[Pa
         raise RunError(f"cannot write {path}: {error.strerror}") from None
     with scratch as folder:
         partial = Path(folder, "file" + path.suffix.lower())
-        yield partial
-        partial.replace(path)
+        try:
+            yield partial
+            partial.replace(path)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT):
+                raise
+            raise RunError(f"cannot write {path}: {error.strerror}") from None

@@ -3,49 +3,85 @@
 import hashlib
 import json
 import multiprocessing
-import signal
-from collections.abc import Generator
+import os
+import re
+import sys
+from collections.abc import Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from . import worker
-from .scripts import module_name, script_path
+from .imports import allow
+from .inputs import fingerprint, inputs
+from .runs import Run, source_digest
+from .training import Options, check_options
 
 
 @dataclass
 class Job:
-    script: str
-    args: dict[str, Any]  # every field of the script's Args, run_dir included
+    script: Path
+    settings: dict[str, Any]  # Every flag of the script and of chalkrl, run_dir included.
+    files: dict[str, Path]  # What the run reads.
+    digest: str  # The fingerprint that those files had when the sweep began.
 
     @property
     def folder(self) -> Path:
-        return Path(self.args["run_dir"])
+        return Path(self.settings["run_dir"])
+
+    def as_run(self) -> Run:
+        """Enough of the run to label it, even if it has failed to start."""
+        run = Run(self.folder, self.script.stem, json.loads(json.dumps(self.settings)))
+        run.source = source_digest(self.script)
+        return run
 
 
-def inputs(script: str, args: dict[str, Any]) -> tuple[dict[str, Path], dict[str, Any]]:
-    """The local files that a run reads, by their names in a scratch folder; and its args there."""
-    files, moved = {f"{script}.py": script_path(script)}, dict(args)
-    if args.get("demos"):
-        files["demos.npz"], moved["demos"] = Path(args["demos"]), "demos.npz"
-    if args.get("expert") and Path(args["expert"]).is_dir():
-        files["expert/policy.pt"], moved["expert"] = Path(args["expert"], "policy.pt"), "expert"
-    for key in ("env_id", "expert", "potential", "bonus"):
-        module, colon, _ = (moved.get(key) or "").partition(":")
-        if colon and (top := module.partition(".")[0]).isidentifier():
-            files |= {p.as_posix(): p for p in [Path(f"{top}.py"), *Path(top).rglob("*.py")]}
-    return {name: path for name, path in files.items() if path.is_file()}, moved
+def plan(script: Any, changes: dict[str, Any], seeds: Iterable[int], out: Path) -> list[Job]:
+    """A job per seed. The script checks the settings now, before anything trains.
+
+    The folder's name changes with the settings and the files, so no stale run is reused.
+    """
+
+    def flags(given: dict[str, Any]) -> dict[str, Any]:
+        args, options = Options.split(script, given)
+        check_options(script, options)
+        return vars(args) | options.recorded() | {"tensorboard": options.tensorboard}
+
+    path, settings, defaults = Path(script.__file__), flags(changes), flags({})
+    allow(settings)
+    files = inputs(path, settings)[0]
+    digest = fingerprint(files)
+    words = [f"{key}={value}" for key, value in settings.items() if value != defaults[key]]
+    name = re.sub(r"[^\w=.+-]+", "-", "_".join([path.stem, *words]))[:60]
+    mark = hashlib.sha256(json.dumps([settings, digest], sort_keys=True).encode()).hexdigest()[:8]
+    own = ({"seed": seed, "run_dir": str(out / f"{name}_{mark}" / f"seed{seed}")} for seed in seeds)
+    return [Job(path, flags(changes | each), files, digest) for each in own]
 
 
-def fingerprint(script: str, args: dict[str, Any]) -> str:
-    """Changes with the settings, the script and its input files, so no stale run is reused."""
-    digest = hashlib.sha256(json.dumps(args, sort_keys=True).encode())
-    for _, path in sorted(inputs(script, args)[0].items()):
-        with open(path, "rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()[:8]
+def run_jobs(
+    jobs: list[Job], workers: int | None = None, scheduler: str | None = None
+) -> list[Job]:
+    """Train the jobs that have not finished before, and return those that failed."""
+    from rich.console import Console
+    from rich.progress import track
+
+    todo = [job for job in jobs if not (job.folder / "summary.json").exists()]
+    if scheduler:
+        from .cluster import run_on_cluster
+
+        outcomes = run_on_cluster(todo, scheduler)
+    else:
+        outcomes = run_locally(todo, workers or os.cpu_count() or 1)
+    failed, title = [], f"to train: {len(todo)}, finished before: {len(jobs) - len(todo)}"
+    with closing(outcomes):
+        for job, failure in track(outcomes, title, len(todo), console=Console(stderr=True)):
+            if failure:
+                failed.append(job)
+                print(f"{job.folder} failed: {failure}", file=sys.stderr)
+    return failed
 
 
 def run_locally(jobs: list[Job], workers: int) -> Generator[tuple[Job, str], None, None]:
@@ -57,13 +93,14 @@ def run_locally(jobs: list[Job], workers: int) -> Generator[tuple[Job, str], Non
     context, others = multiprocessing.get_context("spawn"), multiprocessing.active_children()
     waiting, idle = jobs[::-1], list[ProcessPoolExecutor]()
     running: dict[Future[str], tuple[Job, ProcessPoolExecutor]] = {}
-    deaf = (signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for this process, which then ends the rest
+    start = worker.serve, (os.getpid(),)
     try:
         while waiting or running:
             while waiting and len(running) < workers:
-                pool = idle.pop() if idle else ProcessPoolExecutor(1, context, signal.signal, deaf)
+                pool = idle.pop() if idle else ProcessPoolExecutor(1, context, *start)
                 job = waiting.pop()
-                running[pool.submit(worker.train, module_name(job.script), job.args)] = job, pool
+                task = str(job.script), job.settings, job.files, job.digest
+                running[pool.submit(worker.work, *task)] = job, pool
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 job, pool = running.pop(future)
                 if isinstance(future.exception(), BrokenProcessPool):

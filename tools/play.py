@@ -1,6 +1,5 @@
 """Watch a saved policy, in a window or as a film."""
 
-import json
 import math
 import os
 import sys
@@ -11,9 +10,10 @@ from typing import Any
 import tyro
 
 from . import RunError
-from .episodes import Player, steps_of
+from .episodes import Player
 from .files import whole_file
-from .scripts import load_script
+from .scripts import env_keywords, script_of
+from .stages import open_stage
 
 DISPLAYS = {"DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"}  # a window on Linux needs one
 
@@ -23,16 +23,19 @@ def scenes(player: Player, episodes: int, mode: str) -> Iterator[Any]:
     import gymnasium as gym
 
     policy, args = player.load(episodes)
-    script = load_script("ppo")
-    if "rgb_array" not in script.make_env(args).metadata.get("render_modes", []):
+    if "rgb_array" not in script_of(args).spaces(args).metadata.get("render_modes", []):
         raise RunError(f"{args.env_id} cannot draw itself: it has no rgb_array render mode")
-    args.env_kwargs = json.dumps({**json.loads(args.env_kwargs), "render_mode": mode})
-    envs = script.Envs(args, 1, stream=1)
+    args.env_kwargs = {**env_keywords(args), "render_mode": mode}
+    args.num_envs, args.vectorization = 1, "sync"
     try:
-        with envs.copies[0] as env:
+        with open_stage(policy, args, player.greedy) as stage:
+            stage.reseed("evaluation")
             for episode in range(1, episodes + 1):
-                yield from (env for _ in steps_of(policy, envs, player.greedy))
-                print(f"episode {episode}: return {envs.returns[0]:.5g}")
+                total = 0.0
+                for _, _, _, reward, *_ in stage.round():
+                    total += float(reward)
+                    yield stage.vector.envs[0]
+                print(f"episode {episode}: return {total:.5g}")
     except gym.error.DependencyNotInstalled as error:
         raise RunError(str(error)) from None
 

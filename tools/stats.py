@@ -1,5 +1,7 @@
 """Summaries of scores, each as (estimate, low, high) with a 95% interval."""
 
+from functools import partial
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -15,9 +17,10 @@ def mean_interval(scores: ArrayLike) -> tuple[float, float, float]:
 
 def iqm_interval(scores: ArrayLike) -> tuple[float, float, float]:
     """The mean of the middle half, with a percentile bootstrap interval. One score has none."""
-    from scipy.stats import trim_mean
+    from scipy.stats import bootstrap, trim_mean
 
-    x = np.asarray(scores, float)
-    resampled = trim_mean(np.random.default_rng(0).choice(x, (10_000, len(x))), 0.25, axis=1)
-    low, high = np.percentile(resampled, [2.5, 97.5]) if len(x) > 1 else (np.nan, np.nan)
-    return trim_mean(x, 0.25), low, high
+    x, iqm = np.asarray(scores, float), partial(trim_mean, proportiontocut=0.25)
+    if len(x) < 2:
+        return iqm(x), np.nan, np.nan
+    result = bootstrap([x], iqm, method="percentile", random_state=np.random.default_rng(0))
+    return iqm(x), *result.confidence_interval

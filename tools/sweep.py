@@ -1,89 +1,47 @@
 """Train seeds × settings in parallel, and compare the settings."""
 
-import dataclasses
 import itertools
 import math
-import os
 import re
-import shutil
-import sys
 import typing
-from collections.abc import Iterable
-from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
 
 import tyro
 
 from . import RunError
-from .jobs import Job, fingerprint, run_locally
-from .plot import save_curves
+from .figures import save_figure
+from .jobs import Job, plan, run_jobs
+from .plot import draw_curves
 from .runs import Run, group_runs
-from .scripts import load_script
+from .scripts import load_file, typed_script
 from .stats import iqm_interval
+from .training import Options
 
 MOST_RUNS = 10_000
 
 
-def parse_grid(script: str, options: list[list[str]]) -> dict[str, list[Any]]:
-    """Each `--set NAME VALUE…` as a field of the script's Args and its typed values."""
-    module = load_script(script)
-    fields = {field.name: field for field in dataclasses.fields(module.Args)}
-    types = typing.get_type_hints(module.Args)
+def parse_grid(script: Any, options: list[list[str]]) -> dict[str, list[Any]]:
+    """Each `--set NAME VALUE…` as a flag of the script or of chalkrl, and its typed values."""
+    types = typing.get_type_hints(script.Args) | typing.get_type_hints(Options)
+    types = {key: kind for key, kind in types.items() if key not in ("seed", "run_dir", "resume")}
     grid: dict[str, list[Any]] = {}
     for option in options:
         name, texts = "".join(option[:1]).replace("-", "_"), option[1:]
-        if name not in fields or name in ("seed", "run_dir", *grid) or not texts:
-            names = ", ".join(key for key in fields if key not in ("seed", "run_dir"))
-            raise RunError(f"--set takes a name, once, and its values; {script} has {names}")
-        kind = str(fields[name].type)
+        if name not in types or name in grid or not texts:
+            known = f"{Path(script.__file__).stem} has {', '.join(types)}"
+            raise RunError(f"--set takes a name, once, and its values; {known}")
+        kind = str if types[name] is Any else types[name]
         grid[name] = []
         for text in texts:
-            words = text.split() if kind.startswith(("tuple", "list")) else [text]
-            words = [text.capitalize()] if kind == "bool" else words
+            words = text.split() if re.match("tuple|list", str(kind)) else [text]
+            words = [text.capitalize()] if kind is bool else words
             try:
-                grid[name].append(tyro.cli(types[name], args=["--", *words], console_outputs=False))
+                grid[name].append(tyro.cli(kind, args=["--", *words], console_outputs=False))
             except SystemExit:
-                raise RunError(f"--set {name}: {text} is not a {kind}") from None
+                wanted = kind.__name__ if type(kind) is type else kind
+                raise RunError(f"--set {name}: {text} is not a {wanted}") from None
     return grid
-
-
-def plan(script: str, settings: dict[str, Any], seeds: Iterable[int], out: Path) -> list[Job]:
-    """A job per seed. The script checks the settings now, before anything trains."""
-    make_args = load_script(script).Args
-    args = dataclasses.asdict(make_args(**settings))
-    defaults = dataclasses.asdict(make_args())
-    words = [f"{key}={value}" for key, value in args.items() if value != defaults[key]]
-    name = re.sub(r"[^\w=.+-]+", "-", "_".join([script, *words]))[:60]
-    folder = out / f"{name}_{fingerprint(script, args)}"
-    runs = (make_args(**settings, seed=s, run_dir=str(folder / f"seed{s}")) for s in seeds)
-    return [Job(script, dataclasses.asdict(run)) for run in runs]
-
-
-def run_jobs(
-    jobs: list[Job], workers: int | None = None, scheduler: str | None = None
-) -> list[Job]:
-    """Train the jobs that have not finished before, and return those that failed."""
-    from rich.console import Console
-    from rich.progress import track
-
-    todo = [job for job in jobs if not (job.folder / "summary.json").exists()]
-    for job in todo:
-        if job.folder.exists():
-            shutil.rmtree(job.folder)  # an unfinished run starts again
-    if scheduler:
-        from .cluster import run_on_cluster
-
-        outcomes = run_on_cluster(todo, scheduler)
-    else:
-        outcomes = run_locally(todo, workers or os.cpu_count() or 1)
-    failed, title = [], f"to train: {len(todo)}, finished before: {len(jobs) - len(todo)}"
-    with closing(outcomes):
-        for job, failure in track(outcomes, title, len(todo), console=Console(stderr=True)):
-            if failure:
-                failed.append(job)
-                print(f"{job.folder} failed: {failure}", file=sys.stderr)
-    return failed
 
 
 def print_table(groups: dict[str, list[Run]]) -> None:
@@ -100,47 +58,52 @@ def print_table(groups: dict[str, list[Run]]) -> None:
 
 
 def sweep(
-    script: tyro.conf.Positional[str],
+    scripts: tyro.conf.Positional[list[str]],
     options: Annotated[
         tyro.conf.UseAppendAction[list[list[str]]],
         tyro.conf.arg(name="set", metavar="NAME VALUE [VALUE ...]"),
     ] = [],  # noqa: B006
     seeds: tuple[int, ...] = (1, 2, 3),
+    eval_every: int | None = None,
     out: Path | None = None,
     workers: int | None = None,
     scheduler: str | None = None,
 ) -> None:
-    """Train every combination of the settings on every seed, and compare them.
+    """Train every combination of the scripts and settings on every seed, and compare them.
 
     Args:
-        script: Its name, such as ppo.
-        options: One of the script's flags, without the dashes, and the values to try.
+        scripts: One or more, each a name such as ppo or a file of your own.
+        options: A flag without its dashes, and the values to try.
         seeds: The seeds to train each combination on.
+        eval_every: Steps between the scores of an evaluation curve.
         out: The folder for the runs and the plot; by default runs/sweep_SCRIPT.
         workers: Runs to train at once; by default one per core.
         scheduler: The address of a Dask scheduler, to train on its cluster.
     """
-    import matplotlib, pandas, rich, scipy  # noqa: E401, F401, I001  (miss them now, not at the end)
+    import matplotlib, pandas, psutil, rich, scipy  # noqa: E401, F401, I001  (Miss them now.)
 
-    grid, out = parse_grid(script, options), out or Path("runs", f"sweep_{script}")
-    if not 0 < math.prod(map(len, grid.values())) * len(seeds) <= MOST_RUNS:
+    modules = [load_file(typed_script(word)) for word in scripts]
+    grids = [{"eval_every": [eval_every]} | parse_grid(module, options) for module in modules]
+    if not 0 < sum(math.prod(map(len, grid.values())) for grid in grids) * len(seeds) <= MOST_RUNS:
         raise RunError(f"a sweep takes from 1 to {MOST_RUNS:,} runs")
     if workers is not None and workers < 1:
         raise RunError(f"--workers must be 1 or more, not {workers}")
-    settings = (dict(zip(grid, values)) for values in itertools.product(*grid.values()))
-    jobs = list({job.folder: job for s in settings for job in plan(script, s, seeds, out)}.values())
+    out, planned = out or Path("runs", f"sweep_{Path(scripts[0]).stem}"), dict[Path, Job]()
+    for module, grid in zip(modules, grids):
+        for values in itertools.product(*grid.values()):
+            planned |= {
+                job.folder: job for job in plan(module, dict(zip(grid, values)), seeds, out)
+            }
+    jobs = list(planned.values())
 
     failed = run_jobs(jobs, workers, scheduler)
-    runs = [Run.open(job.folder) for job in jobs if job not in failed]
-    if runs:
-        everyone = [Run(job.folder, job.script, job.args) for job in jobs]
-        groups = {
-            label: [run for run in members if run.finished]
-            for label, members in group_runs(everyone).items()
-        }
-        print_table({label: members for label, members in groups.items() if members})
-        save_curves(runs, out / "curves.png")
+    if runs := [Run.open(job.folder) for job in jobs if job not in failed]:
+        groups = group_runs(runs + [job.as_run() for job in failed]).items()
+        finished = {label: [run for run in members if run.finished] for label, members in groups}
+        print_table({label: members for label, members in finished.items() if members})
+        has_curve = any(run.settings.get("eval_every") for run in runs)
+        save_figure(draw_curves(group_runs(runs), ["eval_return"] * has_curve), out / "curves.png")
+        print(f"saved to {out / 'curves.png'}")
     if failed:
-        raise RunError(
-            f"{len(failed)} of {len(jobs)} runs failed; the same command tries them again"
-        )
+        count = f"{len(failed)} of {len(jobs)} runs failed"
+        raise RunError(f"{count}; the same command tries them again")
