@@ -16,7 +16,8 @@ discount, s′ the next state, and term is 1 at a true ending but 0 at a time li
     5. Descend the Huber or squared loss of y − Q(s, a).
     6. Every C steps, Q̄ ← Q.
 
-The defaults add double Q-learning and n-step targets. The second command is the plain algorithm.
+Departure: by default, double Q-learning curbs overestimates, n-step targets spread rewards faster,
+and layer normalisation steadies Q. The second command is the plain algorithm.
 
     python dqn.py
     python dqn.py --no-double-q --n-step 1 --loss huber --no-layer-norm
@@ -28,6 +29,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import csv
+import gc
 import importlib
 import io
 import itertools
@@ -104,6 +106,7 @@ def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0
         # so that the size of the rewards does not matter.
         q_bar.units = q.units
         optimizer, buffer, loss = Adam(q), ReplayBuffer(args, envs), None
+        # The run starts at step 0, unless a tool restores this state from a checkpoint.
         envs.steps = checkpoint(policy=q, q_bar=q_bar, optimizer=optimizer, buffer=buffer)
 
         while envs.steps + envs.num_envs <= args.total_timesteps:
@@ -113,7 +116,7 @@ def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0
 
             # 1. Act ε-greedily.
             epsilon = max(args.end_e, 1 - (1 - args.end_e) * progress / args.exploration_fraction)
-            action = epsilon_greedy(q, obs, epsilon)
+            action = epsilon_greedy_action(q, obs, epsilon)
             next_obs, reward, term, _, _ = envs.step(q.to_env(action))
 
             # 2. Store the transition. Gymnasium spends a step on resetting after each episode, and
@@ -146,7 +149,7 @@ def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0
 
 
 @torch.inference_mode()
-def epsilon_greedy(q: QNetwork, obs: Any, epsilon: float) -> np.ndarray:
+def epsilon_greedy_action(q: QNetwork, obs: Any, epsilon: float) -> np.ndarray:
     """A random action with probability ε, and otherwise the one of highest value."""
     s = q.normalize.tensor(obs)
     values = q(s)  # [N, actions]
@@ -169,7 +172,7 @@ def next_value(q: QNetwork, q_bar: QNetwork, next_obs: Tensor, double_q: bool) -
 
 
 def td_loss(q: QNetwork, batch: Transitions, y: Tensor, kind: str) -> tuple[Tensor, Tensor]:
-    """Return the loss ½δ², for δ = y − Q(s, a), and Q(s, a). Huber's is straight beyond |δ| = 1.
+    """Return the loss and Q(s, a). The loss is ½δ², which Huber's makes linear beyond |δ| = 1.
 
     Departure: Huber's is not the default, because where errors far exceed 1 it fits the median
     target rather than the mean, and so overlooks rare disasters.
@@ -202,7 +205,9 @@ class QNetwork(nn.Module):
     def actor(self, greedy: bool | None = None) -> Act:
         """A function from a batch of observations to the environment's actions."""
         greedy = self.greedy if greedy is None else greedy
-        return lambda obs: self.to_env(epsilon_greedy(self, obs, 0 if greedy else self.end_e))
+        return lambda obs: self.to_env(
+            epsilon_greedy_action(self, obs, 0 if greedy else self.end_e)
+        )
 
 
 # ------------------------- Plumbing: nothing below this line is on a slide ------------------------
@@ -339,11 +344,13 @@ def entries(space: Any) -> Iterator[tuple[str, Any, slice]]:
 
 def as_rows(space: Any, obs: Any) -> np.ndarray:
     """A batch of observations as rows in their own dtype, laid out as by `gym.spaces.flatten`."""
-    if isinstance(space, Dict | Tuple) and isinstance(obs, dict | tuple):
-        keys = space.keys() if isinstance(space, Dict) else range(len(space))
-        return np.hstack([as_rows(space[key], obs[key]) for key in keys])
-    if isinstance(obs, np.ndarray) and obs.size == len(obs) * flatdim(space):
+    if isinstance(obs, np.ndarray) and (
+        type(space) is Box or obs.size == len(obs) * flatdim(space)
+    ):
         return obs.reshape(len(obs), -1)
+    if isinstance(space, Dict | Tuple) and isinstance(obs, dict | tuple):
+        keys: Any = space.keys() if isinstance(space, Dict) else range(len(space))
+        return np.hstack([as_rows(space[key], obs[key]) for key in keys])
     one_hot = isinstance(space, Discrete | MultiDiscrete)
     return np.array([gym.spaces.flatten(space, o) for o in obs], bool if one_hot else None)
 
@@ -372,6 +379,8 @@ class ActionMap(nn.Module):
 
     def forward(self, action: np.ndarray, squashed: Any = None) -> np.ndarray:
         low, high = self.bounds
+        if self.discrete:
+            return (action + low).astype(self.dtype)
         action = action.reshape(-1, *low.shape)
         if squashed is not None:
             action = np.where(self.bounded, np.tanh(action), action)
@@ -462,7 +471,7 @@ class Adam:
         grads = torch.autograd.grad(loss, self.weights, materialize_grads=True)
         if self.max_norm:
             shrink = (self.max_norm / nn.utils.get_total_norm(grads, foreach=True)).clamp(max=1)
-            grads = tuple(g * shrink for g in grads)
+            grads = torch._foreach_mul(grads, shrink)
         state: Any = [g.contiguous() for g in grads], self.means, self.squares, [], self.counts
         with torch.no_grad():
             adam(self.weights, *state, lr=self.rate, **self.options)
@@ -554,7 +563,7 @@ def check_flags(args: Args, positive: str, fractions: str = "", at_least_0: str 
 
 def check_finite(step: int, **values: Any) -> None:
     for name, value in values.items():
-        if not np.isfinite(value).all():
+        if np.count_nonzero(finite := np.isfinite(value)) < finite.size:
             cause = "training diverged: " if name in ("network", "action") else ""
             raise RunError(f"{cause}the {name} is NaN or infinite at step {step}")
 
@@ -578,7 +587,8 @@ def set_up_torch(args: Args) -> None:
 def load_function(name: str) -> Callable:
     module, _, attribute = name.rpartition(":")
     try:
-        function = getattr(importlib.import_module(module), attribute, None) if module else None
+        is_name = module.partition(".")[0].isidentifier()
+        function = getattr(importlib.import_module(module), attribute, None) if is_name else None
     except ModuleNotFoundError as error:
         raise RunError(f"cannot import {name}: {error}") from None
     if not callable(function):
@@ -598,7 +608,9 @@ def make_env(args: Args) -> gym.Env:
         env = gym.make(args.env_id, **kwargs)
     except Exception as error:
         bad_id = isinstance(error, gym.error.Error | ModuleNotFoundError)
-        if not (bad_id or re.search("keyword argument|`max_episode_steps`", str(error))):
+        if not (
+            bad_id or re.search("keyword argument|`max_episode_steps`|relative import", str(error))
+        ):
             raise  # A bug in the environment keeps its traceback.
         raise RunError(f"cannot make {args.env_id}: {error}") from None
     for wrapper in wrappers:
@@ -681,7 +693,7 @@ class Monitor(gym.vector.VectorWrapper):
         obs, reward, term, trunc, info = self.env.step(action)
         self.obs, self.real = as_rows(self.single_observation_space, obs).copy(), self.running
         reward, term, trunc = (
-            np.ravel(reward) * self.real,
+            reward.ravel() * self.real,
             np.array(term, bool),
             np.array(trunc, bool),
         )
@@ -769,16 +781,18 @@ def evaluate(policy: Any, args: Args, greedy: bool | None = None, envs: Any = No
         return returns_of(policy, envs, greedy, args.eval_episodes, "evaluation")
 
 
-def greedy_is_enough(trial: Callable[[bool, int], np.ndarray], episodes: int) -> bool:
+def greedy_is_enough(trial: Callable[[bool, int], np.ndarray]) -> bool:
     """Try both ways to act on the same few episodes. Sampling must win by two standard errors."""
-    count = min(max(episodes, 8), 16)
-    gain = np.array([s - g for g, s in zip(trial(True, count), trial(False, count))])
-    return bool(gain.mean() <= 2 * gain.std() / len(gain) ** 0.5)
+    for count in (8, 32):  # More episodes are played only if the first ones leave a doubt.
+        gain = np.array([s - g for g, s in zip(trial(True, count), trial(False, count))])
+        if not 0 < gain.mean() <= 2 * gain.std() / len(gain) ** 0.5:
+            return bool(gain.mean() <= 0)
+    return True
 
 
 def judge(policy: Any, envs: Monitor, episodes: int) -> np.ndarray:
     """The final returns. The policy samples from now on if a trial finds that clearly better."""
-    policy.greedy = greedy_is_enough(partial(returns_of, policy, envs, purpose="trial"), episodes)
+    policy.greedy = greedy_is_enough(partial(returns_of, policy, envs, purpose="trial"))
     return returns_of(policy, envs, policy.greedy, episodes, "evaluation")
 
 
@@ -803,7 +817,8 @@ def probe(act: Act, obs: Tensor) -> list[Tensor]:
     watching = nn.modules.module.register_module_forward_hook(
         lambda layer, _, out: outputs.append(out.clone()) if isinstance(layer, nn.Linear) else None
     )
-    with watching, torch.random.fork_rng(devices=[]):
+    exact = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)  # Even with --bfloat16.
+    with watching, exact, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         return [torch.tensor(act(obs.numpy())), *(torch.tensor(x.tolist()) for x in outputs[-1:])]
 
@@ -818,21 +833,20 @@ def save_policy(folder: Path, policy: Any) -> None:
     write_whole(folder / "policy.pt", content.getvalue())
 
 
-def save_row(path: Path, metrics: dict[str, Any]) -> None:
+def save_row(file: Any, columns: list[str], metrics: dict[str, Any]) -> None:
     """Add a row to a CSV file. A metric that comes for the first time gets a new column."""
-    row = {name: x.item() if hasattr(x, "item") else x for name, x in metrics.items()}
+    rows = [{name: x.item() if hasattr(x, "item") else x for name, x in metrics.items()}]
+    if not metrics.keys() <= set(columns):
+        file.seek(0)
+        earlier = csv.DictReader(io.StringIO(file.read().decode()))
+        columns[:] = dict.fromkeys([*(earlier.fieldnames or []), *metrics])
+        rows = [dict(zip(columns, columns)), *earlier, *rows]
+        file.seek(0)
+    csv.DictWriter(text := io.StringIO(), columns).writerows(rows)
     try:
-        with open(path, "r+", newline="", encoding="utf-8") as file:
-            rows = csv.DictReader(file)
-            columns = [*dict.fromkeys([*(rows.fieldnames or []), *row])]
-            if columns == rows.fieldnames:
-                file.seek(0, io.SEEK_END)
-                return csv.DictWriter(file, columns).writerow(row)
-            wider = csv.DictWriter(text := io.StringIO(), columns)
-            wider.writerows([dict(zip(columns, columns)), *rows, row])
+        file.write(text.getvalue().encode())
     except OSError as error:
-        raise RunError(f"cannot write {path}: {error.strerror}") from None
-    write_whole(path, text.getvalue().encode())
+        raise RunError(f"cannot write {file.name}: {error.strerror}") from None
 
 
 def new_run_folder(script: str, args: Args) -> Path:
@@ -861,13 +875,14 @@ def follow(script: str, args: Args, reports: Any, total: int, save: Callable) ->
     """Run `train` to its end, printing and saving. Returns the policy, its folder and a summary."""
     print(f"{script} on {args.env_id}, seed {args.seed}")
     start, shown, score = time.perf_counter(), -math.inf, ""
-    with contextlib.closing(reports):
+    with contextlib.closing(reports), contextlib.ExitStack() as stack:
         policy, metrics = first = next(reports)  # Bad input fails here, before there is a folder.
-        folder = new_run_folder(script, args)
+        folder, columns = new_run_folder(script, args), list[str]()
+        file = stack.enter_context(open(folder / "metrics.csv", "r+b", buffering=0))
         try:
             for policy, metrics in itertools.chain([first], reports):
                 step, seconds = metrics["step"], metrics.get("seconds", time.perf_counter() - start)
-                save_row(folder / "metrics.csv", {**metrics, "seconds": round(seconds, 3)})
+                save_row(file, columns, {**metrics, "seconds": round(seconds, 3)})
                 key = next((k for k in ("return", "rms_error", "loss") if k in metrics), "step")
                 score = score if metrics[key] != metrics[key] else f"{key} {metrics[key]:.4g}"
                 if seconds > shown + min(1 + seconds / 10, 30):
@@ -908,6 +923,7 @@ def main(args: Args) -> None:
 if __name__ == "__main__":
     sys.path.append("")  # This lets module:name find a module in the current folder.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # `kill` then saves as Ctrl-C does.
+    gc.freeze()  # The garbage collector need not go through the imports again and again.
     try:
         main(tyro.cli(Args))
     except (RunError, gym.error.Error, KeyboardInterrupt) as error:

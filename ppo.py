@@ -12,10 +12,11 @@ TD errors δ = r + γ(1−term)V(s′) − V(s), where γ is the discount and te
 Â_t = Σ_l (γλ)ˡ δ_{t+l}. This is GAE, and λ sets how far it looks ahead.
 
 With the ratio ρ = π_θ′(a|s) / π_θ(a|s), the objective is L(θ′) = mean min(ρÂ, clip(ρ, 1−ε, 1+ε)Â),
-so nothing is gained by moving ρ more than ε from 1. The alternative is L(θ′) = mean ρÂ − β·KL.
+so nothing is gained by moving ρ more than ε from 1. The alternative is L(θ′) = mean ρÂ − β·KL,
+where the KL divergence measures how far the policy has moved, and β weighs it.
 
     1. Sample a batch with π_θ.
-    2. Make the value targets y = Â + V(s).
+    2. Make the value targets y = Â + V(s), with the Â of step 4.
     3. Fit V to y.
     4. Estimate Â by GAE.
     5. θ′ ← θ.
@@ -32,6 +33,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import csv
+import gc
 import importlib
 import io
 import itertools
@@ -105,6 +107,7 @@ def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0
         critic = Critic(policy.normalize.size, args.hidden).to(args.device)
         optimizer = Adam(policy, critic, eps=1e-5, max_norm=args.max_grad_norm)
         beta = torch.ones((), device=args.device)  # β weighs the penalty, with --objective kl.
+        # The run starts at step 0, unless a tool restores this state from a checkpoint.
         envs.steps = checkpoint(policy=policy, critic=critic, optimizer=optimizer, beta=beta)
         batch_size = envs.num_envs * args.num_steps
 
@@ -126,7 +129,7 @@ def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0
             critic.units.update(y)
 
             # 4. Estimate Â by GAE. Departure: we keep the Â of step 2 and standardise it, because
-            # making it again with the newly fitted V learned far worse on a hopping robot.
+            # making it again with the newly fitted V learned far worse on Hopper-v5.
             advantage = standardize(advantage[batch.real])
 
             # 5. θ′ ← θ. The network becomes θ′, and all that we keep of θ is log π_θ(a|s).
@@ -195,7 +198,11 @@ def value_loss(critic: Critic, features: Tensor, y: Tensor) -> Tensor:
 
 
 class Policy(nn.Module):
-    """π(a|s): categorical over discrete actions, and Gaussian over continuous ones."""
+    """π(a|s), or π(a|o) when cloning: categorical over discrete actions, or else Gaussian.
+
+    `normalize` turns observations into features, `allowed` masks forbidden actions, and `to_env`
+    turns an action into the environment's units.
+    """
 
     greedy = True  # Whether `actor` takes the likeliest action, unless it is told otherwise.
 
@@ -205,16 +212,16 @@ class Policy(nn.Module):
         self.net = mlp(self.normalize.size, args.hidden, flatdim(env.action_space))
         self.to_env = ActionMap(env.action_space)
         if not self.to_env.discrete:
-            self.log_std = nn.Parameter(torch.full([flatdim(env.action_space)], -0.5))
-        # Departure: with `squash`, the environment gets tanh(a), because clipping makes all samples
-        # beyond a bound alike, and nothing would bring the mean back from there.
+            log_std = -0.8 if squash else -0.5  # A wide σ biases a squashed mean toward the bounds.
+            self.log_std = nn.Parameter(torch.full([flatdim(env.action_space)], log_std))
+        # Actions are clipped to their bounds or, with `squash`, passed through tanh.
         set_squashing(self, squash and self.to_env.bounded.any())
 
     def forward(self, obs: Tensor, features: Tensor | None = None) -> Distribution:
         """If you change this distribution, also change `choose`, which samples it to act."""
         out = self.net(self.normalize(obs) if features is None else features)
         if self.to_env.discrete:  # Each part of a MultiDiscrete action is drawn independently.
-            pi = Categorical(logits=self.allowed(out, obs), validate_args=False)
+            pi = Softmax(self.allowed(out, obs))
             return Independent(pi, self.to_env.center.ndim) if self.to_env.center.ndim else pi
         return Independent(Normal(out, self.log_std.exp(), validate_args=False), 1)
 
@@ -377,11 +384,13 @@ def entries(space: Any) -> Iterator[tuple[str, Any, slice]]:
 
 def as_rows(space: Any, obs: Any) -> np.ndarray:
     """A batch of observations as rows in their own dtype, laid out as by `gym.spaces.flatten`."""
-    if isinstance(space, Dict | Tuple) and isinstance(obs, dict | tuple):
-        keys = space.keys() if isinstance(space, Dict) else range(len(space))
-        return np.hstack([as_rows(space[key], obs[key]) for key in keys])
-    if isinstance(obs, np.ndarray) and obs.size == len(obs) * flatdim(space):
+    if isinstance(obs, np.ndarray) and (
+        type(space) is Box or obs.size == len(obs) * flatdim(space)
+    ):
         return obs.reshape(len(obs), -1)
+    if isinstance(space, Dict | Tuple) and isinstance(obs, dict | tuple):
+        keys: Any = space.keys() if isinstance(space, Dict) else range(len(space))
+        return np.hstack([as_rows(space[key], obs[key]) for key in keys])
     one_hot = isinstance(space, Discrete | MultiDiscrete)
     return np.array([gym.spaces.flatten(space, o) for o in obs], bool if one_hot else None)
 
@@ -410,6 +419,8 @@ class ActionMap(nn.Module):
 
     def forward(self, action: np.ndarray, squashed: Any = None) -> np.ndarray:
         low, high = self.bounds
+        if self.discrete:
+            return (action + low).astype(self.dtype)
         action = action.reshape(-1, *low.shape)
         if squashed is not None:
             action = np.where(self.bounded, np.tanh(action), action)
@@ -439,6 +450,15 @@ class Choices:
         parts = scores.movedim(-1, 0).split(self.sizes.ravel().tolist())
         rows = nn.utils.rnn.pad_sequence(list(parts), batch_first=True, padding_value=-math.inf)
         return rows.movedim((0, 1), (-2, -1)).unflatten(-2, self.sizes.shape)
+
+
+class Softmax(Categorical):
+    """torch's Categorical, normalised by `log_softmax`, which takes a third off a small update."""
+
+    def __init__(self, logits: Tensor) -> None:
+        self.logits = self._param = logits.log_softmax(-1)
+        self._num_events = logits.shape[-1]
+        Distribution.__init__(self, logits.shape[:-1], validate_args=False)
 
 
 def set_squashing(policy: Policy, squash: Any) -> None:
@@ -513,7 +533,7 @@ class Adam:
         grads = torch.autograd.grad(loss, self.weights, materialize_grads=True)
         if self.max_norm:
             shrink = (self.max_norm / nn.utils.get_total_norm(grads, foreach=True)).clamp(max=1)
-            grads = tuple(g * shrink for g in grads)
+            grads = torch._foreach_mul(grads, shrink)
         state: Any = [g.contiguous() for g in grads], self.means, self.squares, [], self.counts
         with torch.no_grad():
             adam(self.weights, *state, lr=self.rate, **self.options)
@@ -591,7 +611,7 @@ def check_flags(args: Args, positive: str, fractions: str = "", at_least_0: str 
 
 def check_finite(step: int, **values: Any) -> None:
     for name, value in values.items():
-        if not np.isfinite(value).all():
+        if np.count_nonzero(finite := np.isfinite(value)) < finite.size:
             cause = "training diverged: " if name in ("network", "action") else ""
             raise RunError(f"{cause}the {name} is NaN or infinite at step {step}")
 
@@ -615,7 +635,8 @@ def set_up_torch(args: Args) -> None:
 def load_function(name: str) -> Callable:
     module, _, attribute = name.rpartition(":")
     try:
-        function = getattr(importlib.import_module(module), attribute, None) if module else None
+        is_name = module.partition(".")[0].isidentifier()
+        function = getattr(importlib.import_module(module), attribute, None) if is_name else None
     except ModuleNotFoundError as error:
         raise RunError(f"cannot import {name}: {error}") from None
     if not callable(function):
@@ -635,7 +656,9 @@ def make_env(args: Args) -> gym.Env:
         env = gym.make(args.env_id, **kwargs)
     except Exception as error:
         bad_id = isinstance(error, gym.error.Error | ModuleNotFoundError)
-        if not (bad_id or re.search("keyword argument|`max_episode_steps`", str(error))):
+        if not (
+            bad_id or re.search("keyword argument|`max_episode_steps`|relative import", str(error))
+        ):
             raise  # A bug in the environment keeps its traceback.
         raise RunError(f"cannot make {args.env_id}: {error}") from None
     for wrapper in wrappers:
@@ -718,7 +741,7 @@ class Monitor(gym.vector.VectorWrapper):
         obs, reward, term, trunc, info = self.env.step(action)
         self.obs, self.real = as_rows(self.single_observation_space, obs).copy(), self.running
         reward, term, trunc = (
-            np.ravel(reward) * self.real,
+            reward.ravel() * self.real,
             np.array(term, bool),
             np.array(trunc, bool),
         )
@@ -806,16 +829,18 @@ def evaluate(policy: Any, args: Args, greedy: bool | None = None, envs: Any = No
         return returns_of(policy, envs, greedy, args.eval_episodes, "evaluation")
 
 
-def greedy_is_enough(trial: Callable[[bool, int], np.ndarray], episodes: int) -> bool:
+def greedy_is_enough(trial: Callable[[bool, int], np.ndarray]) -> bool:
     """Try both ways to act on the same few episodes. Sampling must win by two standard errors."""
-    count = min(max(episodes, 8), 16)
-    gain = np.array([s - g for g, s in zip(trial(True, count), trial(False, count))])
-    return bool(gain.mean() <= 2 * gain.std() / len(gain) ** 0.5)
+    for count in (8, 32):  # More episodes are played only if the first ones leave a doubt.
+        gain = np.array([s - g for g, s in zip(trial(True, count), trial(False, count))])
+        if not 0 < gain.mean() <= 2 * gain.std() / len(gain) ** 0.5:
+            return bool(gain.mean() <= 0)
+    return True
 
 
 def judge(policy: Any, envs: Monitor, episodes: int) -> np.ndarray:
     """The final returns. The policy samples from now on if a trial finds that clearly better."""
-    policy.greedy = greedy_is_enough(partial(returns_of, policy, envs, purpose="trial"), episodes)
+    policy.greedy = greedy_is_enough(partial(returns_of, policy, envs, purpose="trial"))
     return returns_of(policy, envs, policy.greedy, episodes, "evaluation")
 
 
@@ -840,7 +865,8 @@ def probe(act: Act, obs: Tensor) -> list[Tensor]:
     watching = nn.modules.module.register_module_forward_hook(
         lambda layer, _, out: outputs.append(out.clone()) if isinstance(layer, nn.Linear) else None
     )
-    with watching, torch.random.fork_rng(devices=[]):
+    exact = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)  # Even with --bfloat16.
+    with watching, exact, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         return [torch.tensor(act(obs.numpy())), *(torch.tensor(x.tolist()) for x in outputs[-1:])]
 
@@ -855,21 +881,20 @@ def save_policy(folder: Path, policy: Any) -> None:
     write_whole(folder / "policy.pt", content.getvalue())
 
 
-def save_row(path: Path, metrics: dict[str, Any]) -> None:
+def save_row(file: Any, columns: list[str], metrics: dict[str, Any]) -> None:
     """Add a row to a CSV file. A metric that comes for the first time gets a new column."""
-    row = {name: x.item() if hasattr(x, "item") else x for name, x in metrics.items()}
+    rows = [{name: x.item() if hasattr(x, "item") else x for name, x in metrics.items()}]
+    if not metrics.keys() <= set(columns):
+        file.seek(0)
+        earlier = csv.DictReader(io.StringIO(file.read().decode()))
+        columns[:] = dict.fromkeys([*(earlier.fieldnames or []), *metrics])
+        rows = [dict(zip(columns, columns)), *earlier, *rows]
+        file.seek(0)
+    csv.DictWriter(text := io.StringIO(), columns).writerows(rows)
     try:
-        with open(path, "r+", newline="", encoding="utf-8") as file:
-            rows = csv.DictReader(file)
-            columns = [*dict.fromkeys([*(rows.fieldnames or []), *row])]
-            if columns == rows.fieldnames:
-                file.seek(0, io.SEEK_END)
-                return csv.DictWriter(file, columns).writerow(row)
-            wider = csv.DictWriter(text := io.StringIO(), columns)
-            wider.writerows([dict(zip(columns, columns)), *rows, row])
+        file.write(text.getvalue().encode())
     except OSError as error:
-        raise RunError(f"cannot write {path}: {error.strerror}") from None
-    write_whole(path, text.getvalue().encode())
+        raise RunError(f"cannot write {file.name}: {error.strerror}") from None
 
 
 def new_run_folder(script: str, args: Args) -> Path:
@@ -898,13 +923,14 @@ def follow(script: str, args: Args, reports: Any, total: int, save: Callable) ->
     """Run `train` to its end, printing and saving. Returns the policy, its folder and a summary."""
     print(f"{script} on {args.env_id}, seed {args.seed}")
     start, shown, score = time.perf_counter(), -math.inf, ""
-    with contextlib.closing(reports):
+    with contextlib.closing(reports), contextlib.ExitStack() as stack:
         policy, metrics = first = next(reports)  # Bad input fails here, before there is a folder.
-        folder = new_run_folder(script, args)
+        folder, columns = new_run_folder(script, args), list[str]()
+        file = stack.enter_context(open(folder / "metrics.csv", "r+b", buffering=0))
         try:
             for policy, metrics in itertools.chain([first], reports):
                 step, seconds = metrics["step"], metrics.get("seconds", time.perf_counter() - start)
-                save_row(folder / "metrics.csv", {**metrics, "seconds": round(seconds, 3)})
+                save_row(file, columns, {**metrics, "seconds": round(seconds, 3)})
                 key = next((k for k in ("return", "rms_error", "loss") if k in metrics), "step")
                 score = score if metrics[key] != metrics[key] else f"{key} {metrics[key]:.4g}"
                 if seconds > shown + min(1 + seconds / 10, 30):
@@ -945,6 +971,7 @@ def main(args: Args) -> None:
 if __name__ == "__main__":
     sys.path.append("")  # This lets module:name find a module in the current folder.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # `kill` then saves as Ctrl-C does.
+    gc.freeze()  # The garbage collector need not go through the imports again and again.
     try:
         main(tyro.cli(Args))
     except (RunError, gym.error.Error, KeyboardInterrupt) as error:

@@ -22,6 +22,7 @@ from __future__ import annotations
 
 import contextlib
 import csv
+import gc
 import importlib
 import io
 import itertools
@@ -55,11 +56,11 @@ class Args:
     algorithm: Literal["q-learning", "sarsa"] = "q-learning"  # which target of step 3
     epsilon: float = 0.1  # the chance of a random action
     potential: str | None = None  # module:function of a state; shapes the reward safely
-    bonus: str | None = None  # module:function of (s, a, next s); any bonus, which can be farmed
+    bonus: str | None = None  # module:function of (s, a, next s); an agent may loop to collect it
     gamma: float = 0.99  # discount
     learning_rate: float = 0.2  # alpha at first; it decays linearly to 0
     total_timesteps: int = 300_000  # most environment steps to take
-    num_envs: int = 8  # environments that run side by side and share the table
+    num_envs: int = 16  # environments that run side by side and share the table
     env_id: str = "CliffWalking-v1"  # a Gymnasium id, or module:Name-v0 for your own
     env_kwargs: Any = "{}"  # keywords for gym.make, as JSON; in Python a dict serves too
     wrappers: tuple[str, ...] = ()  # module:callable names, which wrap each environment in turn
@@ -79,7 +80,7 @@ def train(args: Args, envs: Any = None) -> Reports:
     with open_vector(args, envs) as vector:
         states, row_of, first_action = table_layout(spaces(args, vector))
         q, envs = np.zeros((states, vector.single_action_space.n)), TableEnvs(vector, args)
-        log, planned = Log(q, args.gamma), dict[int, int]()
+        log, planned = Log(), dict[int, int]()
 
         while envs.steps + envs.count <= args.total_timesteps:
             alpha = args.learning_rate * (1 - envs.steps / args.total_timesteps)
@@ -113,6 +114,10 @@ def train(args: Args, envs: Any = None) -> Reports:
                 # 4. Q(s, a) ← Q(s, a) + α(y − Q(s, a)).
                 q[s, a] += alpha * (y - q.item(s, a))
 
+                # Departure: if nothing has truly ended after 500 steps and 0 is an unlikely value,
+                # Q starts again from a better guess, so that a shift of all rewards does no harm.
+                if envs.steps == 500 and (guess := first_guess(log.first_rewards, args.gamma)):
+                    q.fill(guess)
                 if envs.steps % 500 == 0:
                     yield q, log.report(envs.steps)
         if envs.steps % 500:
@@ -143,12 +148,11 @@ def check_args(args: Args) -> None:
 
 
 class Log:
-    """Counts the returns, and moves the table's start if zero turns out to be far off."""
+    """Counts the unshaped returns. It also keeps the first rewards, unless something truly ends."""
 
-    def __init__(self, q: np.ndarray, gamma: float) -> None:
-        self.q, self.gamma, self.totals = q, gamma, dict[int, float]()
-        self.finished: list[float] = []
-        self.first_rewards: list[float] | None = [] if gamma < 1 else None
+    def __init__(self) -> None:
+        self.totals, self.finished = dict[int, float](), list[float]()
+        self.first_rewards: list[float] | None = []
 
     def add(self, i: int, reward: float, term: bool, trunc: bool) -> None:
         self.totals[i] = self.totals.get(i, 0) + reward
@@ -158,15 +162,17 @@ class Log:
             self.first_rewards = None if term else [*self.first_rewards, reward]
 
     def report(self, step: int) -> dict[str, float]:
-        if step == 500 and self.first_rewards:
-            # With no true ending, a constant added to all rewards moves every value alike. From
-            # zeros that are far too low or high, a table would take very long to catch up.
-            mean, spread = np.mean(self.first_rewards), np.std(self.first_rewards)
-            if start := np.clip(0, mean, mean + 2 * (spread or abs(mean))) / (1 - self.gamma):
-                self.q.fill(start)
         returns, self.finished, self.first_rewards = self.finished, [], None
-        score = sum(returns) / len(returns) if returns else math.nan
-        return {"step": step, "episodes": len(returns), "return": score}
+        mean = sum(returns) / len(returns) if returns else math.nan
+        return {"step": step, "episodes": len(returns), "return": mean}
+
+
+def first_guess(rewards: list[float] | None, gamma: float) -> float:
+    """The value nearest to 0 that lies between the mean reward's and a hopeful one."""
+    if not rewards or gamma == 1:
+        return 0
+    mean, spread = np.mean(rewards), np.std(rewards)
+    return np.clip(0, mean, mean + 2 * (spread or abs(mean))) / (1 - gamma)
 
 
 def table_layout(env: Any) -> tuple[int, Callable[[Any], int], int]:
@@ -256,7 +262,8 @@ def seed_globals(args: Args, purpose: str) -> int:
 def load_function(name: str) -> Callable:
     module, _, attribute = name.rpartition(":")
     try:
-        function = getattr(importlib.import_module(module), attribute, None) if module else None
+        is_name = module.partition(".")[0].isidentifier()
+        function = getattr(importlib.import_module(module), attribute, None) if is_name else None
     except ModuleNotFoundError as error:
         raise RunError(f"cannot import {name}: {error}") from None
     if not callable(function):
@@ -276,7 +283,9 @@ def make_env(args: Args) -> gym.Env:
         env = gym.make(args.env_id, **kwargs)
     except Exception as error:
         bad_id = isinstance(error, gym.error.Error | ModuleNotFoundError)
-        if not (bad_id or re.search("keyword argument|`max_episode_steps`", str(error))):
+        if not (
+            bad_id or re.search("keyword argument|`max_episode_steps`|relative import", str(error))
+        ):
             raise  # A bug in the environment keeps its traceback.
         raise RunError(f"cannot make {args.env_id}: {error}") from None
     for wrapper in wrappers:
@@ -374,11 +383,13 @@ class TableEnvs:
             yield i, before[i], actions[i], reward[i], self.obs[i], term[i], trunc[i]
 
 
-def greedy_is_enough(trial: Callable[[bool, int], np.ndarray], episodes: int) -> bool:
+def greedy_is_enough(trial: Callable[[bool, int], np.ndarray]) -> bool:
     """Try both ways to act on the same few episodes. Sampling must win by two standard errors."""
-    count = min(max(episodes, 8), 16)
-    gain = np.array([s - g for g, s in zip(trial(True, count), trial(False, count))])
-    return bool(gain.mean() <= 2 * gain.std() / len(gain) ** 0.5)
+    for count in (8, 32):  # More episodes are played only if the first ones leave a doubt.
+        gain = np.array([s - g for g, s in zip(trial(True, count), trial(False, count))])
+        if not 0 < gain.mean() <= 2 * gain.std() / len(gain) ** 0.5:
+            return bool(gain.mean() <= 0)
+    return True
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -401,21 +412,20 @@ def save_table(folder: Path, table: np.ndarray) -> None:
     write_whole(folder / "table.npy", content.getvalue())
 
 
-def save_row(path: Path, metrics: dict[str, Any]) -> None:
+def save_row(file: Any, columns: list[str], metrics: dict[str, Any]) -> None:
     """Add a row to a CSV file. A metric that comes for the first time gets a new column."""
-    row = {name: x.item() if hasattr(x, "item") else x for name, x in metrics.items()}
+    rows = [{name: x.item() if hasattr(x, "item") else x for name, x in metrics.items()}]
+    if not metrics.keys() <= set(columns):
+        file.seek(0)
+        earlier = csv.DictReader(io.StringIO(file.read().decode()))
+        columns[:] = dict.fromkeys([*(earlier.fieldnames or []), *metrics])
+        rows = [dict(zip(columns, columns)), *earlier, *rows]
+        file.seek(0)
+    csv.DictWriter(text := io.StringIO(), columns).writerows(rows)
     try:
-        with open(path, "r+", newline="", encoding="utf-8") as file:
-            rows = csv.DictReader(file)
-            columns = [*dict.fromkeys([*(rows.fieldnames or []), *row])]
-            if columns == rows.fieldnames:
-                file.seek(0, io.SEEK_END)
-                return csv.DictWriter(file, columns).writerow(row)
-            wider = csv.DictWriter(text := io.StringIO(), columns)
-            wider.writerows([dict(zip(columns, columns)), *rows, row])
+        file.write(text.getvalue().encode())
     except OSError as error:
-        raise RunError(f"cannot write {path}: {error.strerror}") from None
-    write_whole(path, text.getvalue().encode())
+        raise RunError(f"cannot write {file.name}: {error.strerror}") from None
 
 
 def new_run_folder(script: str, args: Args) -> Path:
@@ -444,13 +454,14 @@ def follow(script: str, args: Args, reports: Any, total: int, save: Callable) ->
     """Run `train` to its end, printing and saving. Returns the policy, its folder and a summary."""
     print(f"{script} on {args.env_id}, seed {args.seed}")
     start, shown, score = time.perf_counter(), -math.inf, ""
-    with contextlib.closing(reports):
+    with contextlib.closing(reports), contextlib.ExitStack() as stack:
         policy, metrics = first = next(reports)  # Bad input fails here, before there is a folder.
-        folder = new_run_folder(script, args)
+        folder, columns = new_run_folder(script, args), list[str]()
+        file = stack.enter_context(open(folder / "metrics.csv", "r+b", buffering=0))
         try:
             for policy, metrics in itertools.chain([first], reports):
                 step, seconds = metrics["step"], metrics.get("seconds", time.perf_counter() - start)
-                save_row(folder / "metrics.csv", {**metrics, "seconds": round(seconds, 3)})
+                save_row(file, columns, {**metrics, "seconds": round(seconds, 3)})
                 key = next((k for k in ("return", "rms_error", "loss") if k in metrics), "step")
                 score = score if metrics[key] != metrics[key] else f"{key} {metrics[key]:.4g}"
                 if seconds > shown + min(1 + seconds / 10, 30):
@@ -481,7 +492,7 @@ def main(args: Args) -> None:
     with open_vector(args, None, waits=True, most=args.eval_episodes) as vector:
         envs = TableEnvs(vector, args)
         trial = partial(table_returns, q, envs, purpose="trial")
-        greedy = greedy_is_enough(trial, args.eval_episodes)
+        greedy = greedy_is_enough(trial)
         returns = table_returns(q, envs, greedy, args.eval_episodes, "evaluation")
     finish(folder, summary, returns, greedy, envs)
 
@@ -489,6 +500,7 @@ def main(args: Args) -> None:
 if __name__ == "__main__":
     sys.path.append("")  # This lets module:name find a module in the current folder.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # `kill` then saves as Ctrl-C does.
+    gc.freeze()  # The garbage collector need not go through the imports again and again.
     try:
         main(tyro.cli(Args))
     except (RunError, gym.error.Error, KeyboardInterrupt) as error:

@@ -20,6 +20,7 @@ from __future__ import annotations
 
 import contextlib
 import csv
+import gc
 import importlib
 import io
 import itertools
@@ -55,7 +56,7 @@ class Args:
     learning_rate: float = 0.02  # alpha at first
     anneal_lr: bool = True  # decay alpha linearly to 0
     total_timesteps: int = 200_000  # most environment steps to take
-    num_envs: int = 8  # environments that run side by side and share the table
+    num_envs: int = 16  # environments that run side by side and share the table
     env_id: str = "FrozenLake-v1"  # a Gymnasium id, or module:Name-v0 for your own
     env_kwargs: Any = "{}"  # keywords for gym.make, as JSON; in Python a dict serves too
     wrappers: tuple[str, ...] = ()  # module:callable names, which wrap each environment in turn
@@ -182,7 +183,8 @@ def seed_globals(args: Args, purpose: str) -> int:
 def load_function(name: str) -> Callable:
     module, _, attribute = name.rpartition(":")
     try:
-        function = getattr(importlib.import_module(module), attribute, None) if module else None
+        is_name = module.partition(".")[0].isidentifier()
+        function = getattr(importlib.import_module(module), attribute, None) if is_name else None
     except ModuleNotFoundError as error:
         raise RunError(f"cannot import {name}: {error}") from None
     if not callable(function):
@@ -202,7 +204,9 @@ def make_env(args: Args) -> gym.Env:
         env = gym.make(args.env_id, **kwargs)
     except Exception as error:
         bad_id = isinstance(error, gym.error.Error | ModuleNotFoundError)
-        if not (bad_id or re.search("keyword argument|`max_episode_steps`", str(error))):
+        if not (
+            bad_id or re.search("keyword argument|`max_episode_steps`|relative import", str(error))
+        ):
             raise  # A bug in the environment keeps its traceback.
         raise RunError(f"cannot make {args.env_id}: {error}") from None
     for wrapper in wrappers:
@@ -320,21 +324,20 @@ def save_table(folder: Path, table: np.ndarray) -> None:
     write_whole(folder / "table.npy", content.getvalue())
 
 
-def save_row(path: Path, metrics: dict[str, Any]) -> None:
+def save_row(file: Any, columns: list[str], metrics: dict[str, Any]) -> None:
     """Add a row to a CSV file. A metric that comes for the first time gets a new column."""
-    row = {name: x.item() if hasattr(x, "item") else x for name, x in metrics.items()}
+    rows = [{name: x.item() if hasattr(x, "item") else x for name, x in metrics.items()}]
+    if not metrics.keys() <= set(columns):
+        file.seek(0)
+        earlier = csv.DictReader(io.StringIO(file.read().decode()))
+        columns[:] = dict.fromkeys([*(earlier.fieldnames or []), *metrics])
+        rows = [dict(zip(columns, columns)), *earlier, *rows]
+        file.seek(0)
+    csv.DictWriter(text := io.StringIO(), columns).writerows(rows)
     try:
-        with open(path, "r+", newline="", encoding="utf-8") as file:
-            rows = csv.DictReader(file)
-            columns = [*dict.fromkeys([*(rows.fieldnames or []), *row])]
-            if columns == rows.fieldnames:
-                file.seek(0, io.SEEK_END)
-                return csv.DictWriter(file, columns).writerow(row)
-            wider = csv.DictWriter(text := io.StringIO(), columns)
-            wider.writerows([dict(zip(columns, columns)), *rows, row])
+        file.write(text.getvalue().encode())
     except OSError as error:
-        raise RunError(f"cannot write {path}: {error.strerror}") from None
-    write_whole(path, text.getvalue().encode())
+        raise RunError(f"cannot write {file.name}: {error.strerror}") from None
 
 
 def new_run_folder(script: str, args: Args) -> Path:
@@ -363,13 +366,14 @@ def follow(script: str, args: Args, reports: Any, total: int, save: Callable) ->
     """Run `train` to its end, printing and saving. Returns the policy, its folder and a summary."""
     print(f"{script} on {args.env_id}, seed {args.seed}")
     start, shown, score = time.perf_counter(), -math.inf, ""
-    with contextlib.closing(reports):
+    with contextlib.closing(reports), contextlib.ExitStack() as stack:
         policy, metrics = first = next(reports)  # Bad input fails here, before there is a folder.
-        folder = new_run_folder(script, args)
+        folder, columns = new_run_folder(script, args), list[str]()
+        file = stack.enter_context(open(folder / "metrics.csv", "r+b", buffering=0))
         try:
             for policy, metrics in itertools.chain([first], reports):
                 step, seconds = metrics["step"], metrics.get("seconds", time.perf_counter() - start)
-                save_row(folder / "metrics.csv", {**metrics, "seconds": round(seconds, 3)})
+                save_row(file, columns, {**metrics, "seconds": round(seconds, 3)})
                 key = next((k for k in ("return", "rms_error", "loss") if k in metrics), "step")
                 score = score if metrics[key] != metrics[key] else f"{key} {metrics[key]:.4g}"
                 if seconds > shown + min(1 + seconds / 10, 30):
@@ -397,6 +401,7 @@ def main(args: Args) -> None:
 if __name__ == "__main__":
     sys.path.append("")  # This lets module:name find a module in the current folder.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # `kill` then saves as Ctrl-C does.
+    gc.freeze()  # The garbage collector need not go through the imports again and again.
     try:
         main(tyro.cli(Args))
     except (RunError, gym.error.Error, KeyboardInterrupt) as error:

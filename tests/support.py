@@ -36,7 +36,7 @@ SHORT = {
     "dqn": dict(total_timesteps=1100, learning_starts=100, train_frequency=32),
     "sac": dict(total_timesteps=600, learning_starts=100, train_frequency=16),
     "td_prediction": dict(total_timesteps=1000),
-    "q_learning": dict(total_timesteps=1100),
+    "q_learning": dict(total_timesteps=1100, env_kwargs='{"max_episode_steps": 200}'),
     "online_actor_critic": dict(total_timesteps=600),
     "off_policy_pg": dict(total_timesteps=1000),
     "autoregressive_bc": dict(num_updates=200),

@@ -87,6 +87,8 @@ def test_bad_environments_and_flags_are_named(name):
         ("ppo", toy("ppo", "Cue", obs="sequence"), "Sequence"),
         ("ppo", toy("ppo", "Cue", obs="text"), "Mission"),
         ("ppo", toy("ppo", "Cue", act="binary"), "wrappers:BinaryActions"),
+        ("ppo", dict(wrappers="./mine.py:wrap"), "module:function"),
+        ("ppo", dict(env_id="./mine.py:Mine-v0"), "cannot make"),
         ("ppo", dict(wrappers="toys:nothing"), "toys:nothing"),
         *[(n, toy(n, "Cue", act="multi"), "MultiDiscrete") for n in ("dqn", "sac", "q_learning")],
         ("dqn", dict(buffer_size=10**15, total_timesteps=10**15), "--buffer-size"),

@@ -9,12 +9,12 @@ from unittest import mock
 
 import pytest
 import tyro
-from support import ALL, ROOT, as_main, saved_run, score, tool
+from support import ALL, ROOT, as_main, edited_copy, flags, one_line, saved_run, score, short, tool
 
 from benchmarks import __main__ as benchmarks
 from benchmarks.returns import read_recipes
 from experiments import __main__ as experiments
-from tools import cli
+from tools import cli, training
 from tools.scripts import load_script, script_path
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
@@ -38,7 +38,8 @@ def parse(line):
     words = shlex.split(line.removesuffix(" --help"), comments=True)
     match words[words.index("python") :] if "python" in words else words:
         case ["chalkrl", name, *rest] if name in ALL:
-            tyro.cli(load_script(name).Args, args=rest)
+            with mock.patch.object(training, "gentle_defaults", lambda *_: {}):
+                training.parse(load_script(name), rest, name)
         case ["chalkrl", *rest] | ["python", "-m", "tools", *rest]:
             with mock.patch.dict(cli.COMMANDS, {k: idle(f) for k, f in cli.COMMANDS.items()}):
                 tool(*rest)
@@ -48,19 +49,20 @@ def parse(line):
             as_main(benchmarks.parse, rest)
         case ["python", "-m", "pytest", *rest]:
             assert all((ROOT / word).exists() for word in rest if word.startswith("tests"))
-        case ["python", path, *rest] | ["uv", "run", path, *rest]:
+        case ["python", path, *rest]:
             assert script_path(Path(path).stem) == ROOT / path
             tyro.cli(load_script(Path(path).stem).Args, args=rest)
         case ["make", target]:
             assert f"\n{target}:" in (ROOT / "Makefile").read_text()
         case other:
-            assert other[:2] == ["pip", "install"], line
+            assert other[:2] in (["pip", "install"], ["uv", "venv"], ["uv", "pip"]), line
 
 
 @each_page
 def test_commands_parse(page):
     lines = "".join(blocks(page, "sh")).splitlines()
-    assert lines
+    assert lines or page.name == "CHANGELOG.md"
+    assert not any("'" in line for line in lines)  # Windows's cmd does not know single quotes.
     for line in lines:
         parse(line)
 
@@ -84,7 +86,8 @@ def test_the_recipes_parse():
 def test_links_and_named_files_exist(page):
     links = [page.parent / link for link in re.findall(r"\]\(([^)#:]+)[)#]", prose(page))]
     named = re.findall(r"`([\w/]+\.py|(?:tests|benchmarks|docs)/[\w/.]*)`", prose(page))
-    assert [path for path in links + [ROOT / name for name in named] if not path.exists()] == []
+    files = [ROOT / name for name in named if name != "dueling.py"]  # The reader makes that one.
+    assert [path for path in links + files if not path.exists()] == []
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -97,8 +100,8 @@ def test_each_script_has_a_section_whose_functions_and_flags_exist(name):
     assert functions
     for function in functions:
         assert callable(functools.reduce(getattr, function.split("."), script))
-    flags = {flag.replace("-", "_") for flag in re.findall(r"`--(?:no-)?([\w-]+)", section)}
-    assert flags <= set(vars(script.Args()))
+    named = {flag.replace("-", "_") for flag in re.findall(r"`--(?:no-)?([\w-]+)", section)}
+    assert named <= set(vars(script.Args()))
 
 
 def test_the_readmes_excerpt_is_the_real_loop():
@@ -115,6 +118,31 @@ def test_the_examples_for_your_own_project_run(monkeypatch, capsys):
     settings = dict(expert="corridor:expert", rounds=1, updates_per_round=50)
     assert score("dagger", env_id="corridor:Corridor-v0", **settings) == -5
     saved_run("ppo", "runs/mine")
-    for program in programs:  # a checkout spells the imports without the package
-        exec(program.replace("from chalkrl import", "import").replace("chalkrl.", ""), {})
+    for program in [*programs, *blocks(ROOT / "docs/tools.md", "python")]:
+        execute(program)
     assert capsys.readouterr().out.endswith(("[0]\n", "[1]\n"))
+
+
+def execute(program):
+    """A checkout spells the imports without the package."""
+    exec(program.replace("from chalkrl import", "import").replace("chalkrl.", ""), {})
+
+
+def test_the_loops_for_loggers_pass_on_each_report(monkeypatch):
+    wandb, optuna, trial = mock.MagicMock(), mock.MagicMock(), mock.MagicMock()
+    trial.suggest_float.return_value, trial.should_prune.return_value = 1e-3, False
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    monkeypatch.setitem(sys.modules, "optuna", optuna)
+    for program in blocks(ROOT / "docs/long-runs.md", "python"):
+        execute(program)
+    assert optuna.create_study().optimize.call_args.args[0](trial) > 20
+    assert wandb.init().__enter__().log.call_count == trial.report.call_count == 9
+
+
+def test_the_dueling_copy_trains_and_exports():
+    diffs = [block.splitlines() for block in blocks(ROOT / "docs/your-own-algorithm.md", "diff")]
+    edits = ["\n".join(x[1:] for x in diff if x[0] == sign) for diff in diffs for sign in "-+"]
+    tool(edited_copy("dqn", "dueling.py", *edits), *flags(short("dqn", run_dir="run")))
+    assert "--script" in one_line(tool, "export", "run", "--out", "policy.onnx")
+    tool("export", "run", "--script", "dueling.py", "--out", "policy.onnx")
+    assert Path("policy.onnx").exists()

@@ -59,12 +59,12 @@ def test_the_other_entries_of_a_dict_reach_the_network_beside_its_picture():
     assert (len(features), features[0], features[-1]) == (16 * 5 * 5 + 2, 2, 3)
 
 
-def test_convolutions_find_a_stroke_in_places_where_a_dense_network_has_not_seen_it():
-    settings = dict(toy("bc", "Stroke"), expert="toys:upright", demo_episodes=2000, num_updates=400)
+def test_convolutions_see_a_grain_that_a_dense_network_misses():
+    settings = dict(toy("bc", "Grain"), expert="toys:upright", demo_episodes=300, num_updates=150)
     settings |= dict(batch_size=32, eval_episodes=200)
     assert score("bc", **settings) > 0.95
     flat = dict(wrappers=("gymnasium.wrappers:FlattenObservation",), expert="toys:upright_row")
-    assert score("bc", **settings | flat) < 0.8
+    assert score("bc", **settings | flat) < 0.7
 
 
 @pytest.mark.parametrize("name", ["ppo", "dqn"])
@@ -72,7 +72,7 @@ def test_rewards_alone_train_the_convolutions(name):
     more = (
         dict(num_steps=32) if name == "ppo" else dict(learning_starts=200, batch_size=32, n_step=1)
     )
-    task = toy(name, "Stroke", side=10, dust=0)
+    task = toy(name, "Grain")
     assert score(name, **task, **more, total_timesteps=3000) > 0.9
 
 

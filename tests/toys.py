@@ -277,22 +277,16 @@ class Jobs(Toy):
         return self.cue
 
 
-class Stroke(Toy):
-    """A short stroke lies anywhere among specks of dust. Is it upright or flat?"""
+class Grain(Toy):
+    """Random noise whose grain runs either up or across. No single pixel tells which."""
 
-    def __init__(self, act, side=16, dust=0.5):
-        self.dust = dust
-        self.observation_space, self.action_space = Box(0, 1, [side, side], bool), Discrete(2)
+    def __init__(self, act):
+        self.observation_space, self.action_space = Box(0, 1, [16, 16], bool), Discrete(2)
 
     def start(self):
-        self.cue, self.picture = (
-            self.np_random.integers(2),
-            np.zeros(self.observation_space.shape, bool),
-        )
-        self.picture[::2, ::2] = self.np_random.random(self.picture[::2, ::2].shape) < self.dust
-        y, x = self.np_random.integers(1, len(self.picture) - 3, 2)
-        self.picture[y - 1 : y + 4, x - 1 : x + 4] = False
-        self.picture[y : y + 1 + 2 * self.cue, x : x + 3 - 2 * self.cue] = True
+        self.cue, shift = self.np_random.integers(2), self.np_random.integers(3)
+        upright = (self.np_random.random((6, 16)) < 0.5).repeat(3, axis=0)[shift : shift + 16]
+        self.picture = upright if self.cue else upright.T
 
     def outcome(self, action):
         return float(action == self.cue), True, False
@@ -323,7 +317,7 @@ def name_it(obs):
 
 
 def upright(picture):
-    return int((picture[1:] & picture[:-1]).any())
+    return int((picture[1:] == picture[:-1]).sum() > (picture[:, 1:] == picture[:, :-1]).sum())
 
 
 def upright_row(row):
