@@ -55,7 +55,7 @@ class Args:
     gamma: float = 0.99  # discount
     learning_rate: float = 0.02  # alpha at first
     anneal_lr: bool = True  # decay alpha linearly to 0
-    total_timesteps: int = 200_000  # most environment steps to take
+    total_timesteps: int = 120_000  # most environment steps to take
     num_envs: int = 16  # environments that run side by side and share the table
     env_id: str = "FrozenLake-v1"  # a Gymnasium id, or module:Name-v0 for your own
     env_kwargs: Any = "{}"  # keywords for gym.make, as JSON; in Python a dict serves too

@@ -153,13 +153,26 @@ def test_ppo_from_a_clone_keeps_what_the_clone_knew():
     saved_run(
         "bc", "clone", env_id="Pendulum-v1", demo_episodes=50, num_updates=2000, hidden=(48, 48)
     )
-    settings = dict(env_id="Pendulum-v1", total_timesteps=20_000, eval_episodes=3, eval_every=1000)
+    settings = dict(env_id="Pendulum-v1", total_timesteps=45_000, eval_episodes=3, eval_every=1000)
     tool("ppo", *flags(settings), "--init-from", "clone", "--run-dir", "run", "--curve-episodes", 8)
     run, (policy, args), clone = Run.open("run"), load_policy("run"), load_policy("clone")[0]
     scores, kl = run.metrics().eval_return, run.metrics().kl
-    assert scores.min() > scores[0] / 0.8 > -300 and (kl[:3] == 0).all() and (kl[5:] > 0).all()
+    assert scores.min() > scores[0] / 0.8 > -300 and (kl[:2] == 0).all() and (kl[2:] > 0).all()
     assert (args.hidden, args.learning_rate) == ([48, 48], 3e-4) and run.config["warm_start"]
     assert policy.normalize.mean.equal(clone.normalize.mean) and policy.squashed is None
+
+
+def test_a_clone_gets_only_as_much_noise_as_it_can_bear():
+    task = toy("ppo", "Cue", act="box")
+    np.savez("d.npz", observations=[0, 1], actions=[-0.5, 0.5])
+    saved_run("bc", "clone", **task, demos="d.npz", num_updates=600, learning_rate=0.02)
+    # Noise costs about 0.4σ a step, which must stay below a tenth of 1 + shift.
+    for name, shift, log_std in [("sturdy", 0, -2), ("fragile", -0.875, -4)]:
+        settings = short("ppo", **toy("ppo", "Paid", act="box", shift=shift), run_dir=name)
+        tool("ppo", *flags(settings), "--init-from", "clone")
+        chosen = Run.open(name).config["warm_start"]
+        assert chosen["log_std"] == [log_std]
+        assert chosen["rate_factor"] == pytest.approx(np.exp(log_std + 2))
 
 
 @pytest.mark.parametrize("name", FIVE + CLONING)

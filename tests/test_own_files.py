@@ -51,7 +51,7 @@ def test_an_edited_network_acts_as_itself_or_is_refused(name, capsys):
         assert "--script the mine.py" in one_line(tool, words[0], "run", *words[1:])
     task = dict(env_id=load_policy("run", "mine.py")[1].env_id, expert="run")
     assert "chalkrl" in refusal("bc", **task)
-    assert "mine.py" in one_line(tool, "bc", *flags(short("bc", **task)))
+    assert "--expert-script the mine.py" in one_line(tool, "bc", *flags(short("bc", **task)))
     tool("bc", *flags(short("bc", **task)), "--expert-script", "mine.py")
     edited_copy(name, "other.py", TANH[0], "nn.GELU()")
     assert "acts differently" in one_line(tool, "eval", "run", "--script", "other.py")

@@ -21,7 +21,7 @@ class RunExpert:
             raise RunError(f"{folder} holds values, not a policy")
         # The pupil's environment is the one that counts, so nothing in the run's is imported.
         own = saved_args(run, module, {"env_id": args.env_id, "wrappers": ()})
-        self.policy, self.latest = rebuild(run, module, env, own), None
+        self.policy, self.latest = rebuild(run, module, env, own, "--expert-script"), None
         self.remembers = run.script == "history_bc"
 
     def __call__(self, obs: np.ndarray) -> np.ndarray:

@@ -63,8 +63,7 @@ def load_policy(
     env = module.spaces(args)
     if run.config["format"] == 1:
         format1.keep_step_limit(args, env)
-    policy = rebuild(run, module, env, args)
-    return policy, args
+    return rebuild(run, module, env, args), args
 
 
 def saved_args(run: Run, module: Any, overrides: dict[str, Any]) -> Any:
@@ -86,7 +85,7 @@ def saved_args(run: Run, module: Any, overrides: dict[str, Any]) -> Any:
         raise RunError(f"{run.folder}: config.json has a bad setting: {error}") from None
 
 
-def rebuild(run: Run, module: Any, env: Any, args: Any) -> Any:
+def rebuild(run: Run, module: Any, env: Any, args: Any, flag: str = "--script") -> Any:
     """The run's policy for the spaces of `env`, which acts greedily or samples as the run did."""
     if run.script == "q_learning":
         policy: Any = TablePolicy(run.folder / "table.npy", env, args)
@@ -97,7 +96,7 @@ def rebuild(run: Run, module: Any, env: Any, args: Any) -> Any:
         with torch.random.fork_rng(devices=[]):  # Making a network draws random numbers.
             is_old = run.config["format"] == 1
             policy = format1.make_policy(kind, env, args) if is_old else kind(env, args)
-        load_weights(run, module, policy, args.env_id)
+        load_weights(run, module, policy, args.env_id, flag)
     policy.greedy = bool(run.summary().get("greedy", policy.greedy))
     return policy
 
@@ -112,14 +111,16 @@ def policy_class(run: Run, module: Any) -> type:
     return kind
 
 
-def load_weights(run: Run, module: Any, policy: Any, task: str) -> None:
-    """Put the run's weights into a policy on the CPU, if that then acts as the run's own did."""
+def load_weights(run: Run, module: Any, policy: Any, task: str, flag: str = "") -> None:
+    """Put the run's weights into a policy on the CPU, if that then acts as the run's own did.
+
+    `flag` is the one by which the user could name the right script.
+    """
     import torch
 
     path, is_same = run.folder / "policy.pt", run.source == source_digest(Path(module.__file__))
-    advice = (
-        "" if is_same or not run.source else f"; give --script the {run.name}.py that trained it"
-    )
+    can_help = flag and run.source and not is_same
+    advice = f"; give {flag} the {run.name}.py that trained it" if can_help else ""
     bounds = policy.to_env.low.clone(), policy.to_env.high.clone()
     try:
         weights = torch.load(path, weights_only=True, map_location="cpu")

@@ -1,15 +1,17 @@
 """Start training from another run's policy, gently enough not to lose what it knows."""
 
-import copy
+import dataclasses
+import math
 from pathlib import Path
 from typing import Any
 
 from . import RunError
-from .policies import load_weights
+from .policies import load_weights, policy_class
 from .runs import Run
 
 GENTLE_RATE = 3e-4
-LEAST_LOG_STD = -2.0  # A clone's Gaussian is too narrow to learn from.
+GENTLE_PPO = dict(num_steps=1024, num_minibatches=8, clip_coef=0.1)
+LOG_STDS = (-2.0, -2.5, -3.0, -3.5, -4.0, -4.5)  # A clone's Gaussian is too narrow to learn from.
 CRITIC_STEPS = 10_000  # The policy waits this long, but at most a fifth of the run.
 SHAPE = ("hidden", "layer_norm", "value_scale", "chunk_size")  # The weights need the same ones.
 
@@ -21,33 +23,57 @@ def gentle_defaults(defaults: Any, folder: Path) -> dict[str, Any]:
     changes = {key: tuple(x) if isinstance(x, list) else x for key, x in changes.items()}
     if hasattr(defaults, "total_timesteps"):
         changes["learning_rate"] = GENTLE_RATE
-    return changes
+    return changes | (GENTLE_PPO if hasattr(defaults, "clip_coef") else {})
 
 
 class WarmStart:
     """Loads the weights, and holds the policy still while a new critic catches up with it."""
 
     def __init__(self, folder: Path, script: Any, args: Any) -> None:
-        self.run, self.script, self.args, self.step = Run.open(folder), script, args, 0
-        self.from_rewards = hasattr(args, "total_timesteps")
-        self.waits = min(CRITIC_STEPS, args.total_timesteps // 5) if self.from_rewards else 0
+        self.script, self.args, self.step, self.waits, self.pace = script, args, 0, 0, 1.0
+        run = Run.open(folder)
+        script.set_up_torch(args)
+        self.source = policy_class(run, script)(script.spaces(args), args)
+        load_weights(run, script, self.source, args.env_id)
+        if not hasattr(args, "total_timesteps"):
+            if getattr(self.source, "squashed", None) is not None:
+                raise RunError(f"{folder} squashes its actions, and cloning does not")
+        elif hasattr(self.source, "log_std") and self.source.log_std.min() < LOG_STDS[0]:
+            self.widen()
+
+    def widen(self) -> None:
+        """Take the widest Gaussian that costs under a tenth of the return, and a pace to match."""
+        args = dataclasses.replace(self.args, eval_episodes=8, seed=self.args.seed ^ 2**41)
+        greedy = self.script.evaluate(self.source, args, greedy=True).mean()
+        log_std = self.source.log_std.detach()
+        own = log_std.clone()
+        for least in LOG_STDS:
+            log_std.copy_(own.clamp(min=least))
+            sampled = self.script.evaluate(self.source, args, greedy=False).mean()
+            if sampled >= greedy - abs(greedy) / 10:
+                break
+        # A step of the mean changes a narrow policy more, in proportion to 1/σ.
+        self.pace = math.exp(least - LOG_STDS[0])
 
     def choices(self) -> dict[str, Any]:
         """What it does beyond the flags, for the run's config."""
-        return dict(frozen_statistics=True, least_log_std=LEAST_LOG_STD, critic_steps=self.waits)
+        log_std = self.source.log_std.tolist() if hasattr(self.source, "log_std") else None
+        return dict(critic_steps=self.waits, log_std=log_std, rate_factor=self.pace)
 
     def apply(self, state: dict[str, Any]) -> None:
         policy = state["policy"]
-        checked = copy.deepcopy(policy).cpu()
-        load_weights(self.run, self.script, checked, self.args.env_id)
-        policy.load_state_dict(checked.state_dict())
-        if not self.from_rewards and getattr(policy, "squashed", None) is not None:
-            raise RunError(f"{self.run.folder} squashes its actions, and cloning does not")
-        if "q_bar" in state:
-            state["q_bar"].load_state_dict(policy.state_dict())
-        if hasattr(policy, "log_std"):
-            policy.log_std.detach().clamp_(min=LEAST_LOG_STD)
+        for network in (policy, state.get("q_bar", policy)):
+            network.load_state_dict(self.source.state_dict())
         policy.normalize.update = lambda rows: None  # New statistics would change what it sees.
         if {"critic", "critics"} & state.keys():
+            self.waits = min(CRITIC_STEPS, self.args.total_timesteps // 5)
             for weight in policy.parameters():
                 weight.register_hook(lambda grad: grad * (self.step >= self.waits))
+            anneal = self.script.Adam.anneal
+
+            def anneal_gently(optimizer: Any, rate: float, progress: float) -> None:
+                moves_policy = optimizer.weights[0] is next(policy.parameters())
+                pace = self.pace if moves_policy and self.step >= self.waits else 1
+                anneal(optimizer, rate * pace, progress)
+
+            self.script.Adam.anneal = anneal_gently
