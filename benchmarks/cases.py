@@ -89,7 +89,7 @@ def in_peer_terms(algorithm: str, changes: Settings) -> Settings:
     peer |= dict(learning_rate=a.learning_rate, decay=["learning_rate"])
     if algorithm in ("ppo", "a2c_gae"):
         peer |= dict(n_steps=a.num_steps, gae_lambda=a.gae_lambda)
-    else:  # the peers count rounds of all the copies, where we count single steps
+    else:  # The peers count rounds of all the environments, where we count single steps.
         peer |= dict(train_freq=max(1, a.train_frequency // a.num_envs))
         peer |= dict(gradient_steps=max(1, a.num_envs // a.train_frequency))
         peer |= {

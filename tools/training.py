@@ -206,10 +206,10 @@ class LongRun:
                 yield policy, metrics
                 if self.warm:
                     self.warm.step = metrics["step"]
-                if self.saves:
-                    self.saves.offer(self.state, metrics, rows)
                 if self.curve.every:
                     self.curve.keep_if_best(self.folder, policy, metrics)
+                if self.saves:
+                    self.saves.offer(self.state, metrics, rows)
                 if self.events and paused > shown + max(1, metrics["seconds"] / 100):
                     self.events.catch_up()
                     shown = time.perf_counter()
