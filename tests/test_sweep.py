@@ -19,6 +19,7 @@ from support import hear_ctrl_c, one_line, short, start, tool, trained, vector, 
 import dqn
 from benchmarks.returns import Recipe, Returns
 from tools import remote, worker
+from tools.inputs import code_files
 from tools.jobs import plan
 from tools.policies import load_policy
 from tools.runs import find_runs
@@ -167,6 +168,14 @@ def test_an_edit_of_a_module_that_the_environment_imports_makes_new_runs():
         Path("physics.py").write_text(f"GRAVITY = {gravity}")
         tool(*words)
     assert len(finished()) == 2
+
+
+def test_packages_that_pip_put_elsewhere_are_not_taken_for_the_users_own(monkeypatch):
+    for path in ("vendor/big/__init__.py", "vendor/big-1.dist-info/RECORD", "mine/small.py"):
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).write_text("import big")
+        monkeypatch.syspath_prepend(Path(path).parts[0])
+    assert list(code_files([], {"env_id": "small:Task-v0"})) == ["small.py"]
 
 
 def test_demonstrations_that_change_in_mid_sweep_give_no_stale_run():

@@ -41,12 +41,15 @@ def module_files(top: str) -> dict[str, Path]:
     if spec is None or top == "chalkrl":
         return {}
     homes = [Path(home) for home in spec.submodule_search_locations or []]
-    files = (
-        {f"{top}.py": Path(spec.origin)} if not homes and spec.has_location and spec.origin else {}
-    )
-    for home in (home for home in homes if not is_installed(home)):
-        files |= {f"{top}/{p.relative_to(home).as_posix()}": p for p in home.rglob("*.py")}
-    return {name: p for name, p in files.items() if p.suffix == ".py" and not is_installed(p)}
+    if not homes and str(spec.origin).endswith(".py") and is_editable(Path(str(spec.origin))):
+        return {f"{top}.py": Path(str(spec.origin))}
+    paths = ((home, path) for home in homes if is_editable(home) for path in home.rglob("*.py"))
+    return {f"{top}/{path.relative_to(home).as_posix()}": path for home, path in paths}
+
+
+def is_editable(path: Path) -> bool:
+    """Whether a module is the user's own, and not in any folder that pip has installed into."""
+    return not is_installed(path) and not any(path.parent.glob("*.dist-info"))
 
 
 def code_files(scripts: list[Path], settings: dict[str, Any]) -> dict[str, Path]:
