@@ -65,7 +65,7 @@ class Args:
     gamma: float = 0.99  # discount
     num_envs: int = 8  # N: trajectories in a batch, one from each environment
     learning_rate: float = 1e-3  # Adam's first step size; it decays linearly to 0
-    total_timesteps: int = 90_000  # most environment steps to take
+    total_timesteps: int = 120_000  # most environment steps to take
     hidden: tuple[int, ...] = (64, 64)  # widths of the hidden layers
     env_id: str = "CartPole-v1"  # a Gymnasium id, or module:Name-v0 for your own
     env_kwargs: Any = "{}"  # keywords for gym.make, as JSON; in Python a dict serves too

@@ -61,9 +61,9 @@ class Args:
     """Train a policy by online actor-critic."""
 
     gamma: float = 0.99  # discount
-    learning_rate: float = 1.5e-4  # the actor's first step size; it decays linearly to 0
+    learning_rate: float = 7e-5  # the actor's first step size; it decays linearly to 0
     critic_learning_rate: float = 5e-3  # far larger, so that V keeps up with the policy
-    total_timesteps: int = 15_000  # most environment steps to take
+    total_timesteps: int = 30_000  # most environment steps to take
     num_envs: int = 1  # environments that each add one transition to every update
     hidden: tuple[int, ...] = (64,)  # widths of the hidden layers
     env_id: str = "CartPole-v1"  # a Gymnasium id, or module:Name-v0 for your own
