@@ -453,7 +453,7 @@ class Choices:
 
 
 class Softmax(Categorical):
-    """torch's Categorical, normalised by `log_softmax`, which takes a third off a small update."""
+    """torch's Categorical, normalised by `log_softmax`, which is faster than its `logsumexp`."""
 
     def __init__(self, logits: Tensor) -> None:
         self.logits = self._param = logits.log_softmax(-1)
@@ -473,7 +473,7 @@ def copy_squashing(policy: Policy, saved: dict[str, Tensor], *_: Any) -> None:
 
 @torch.inference_mode()
 def choose(policy: Policy, obs: Any, greedy: bool = False) -> np.ndarray:
-    """A sample of π(·|s), or its mode. Making the distribution first would take twice as long."""
+    """A sample of π(·|s), or its mode. It is faster than making the distribution first."""
     obs = policy.normalize.tensor(obs)
     out = policy.net(policy.normalize(obs))
     if policy.to_env.discrete:  # The argmax of the logits plus Gumbel noise is a sample.

@@ -1,11 +1,12 @@
 """Score a policy now and then while it trains, and keep the best one."""
 
 import dataclasses
-import json
 import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from .runs import Run
 
 
 class Curve:
@@ -18,8 +19,8 @@ class Curve:
     def take_up(self, folder: Path, step: int) -> None:
         """Go on from a checkpoint."""
         self.passed = step // self.every
-        if (path := folder / "best/summary.json").exists():
-            self.best = json.loads(path.read_bytes())["eval_return"]
+        if (folder / "best/summary.json").exists():
+            self.best = Run.open(folder / "best").summary()["eval_return"]
 
     def measure(self, policy: Any, step: int, judge: Callable) -> dict[str, float]:
         """The score, if one is due. Training's environments and random numbers are untouched."""
@@ -40,10 +41,9 @@ class Curve:
         self.best, best = metrics["eval_return"], folder / "best"
         best.mkdir(exist_ok=True)
         self.script.save_policy(best, policy)
-        config = json.loads((folder / "config.json").read_bytes())
         if not (best / "config.json").exists():
             self.script.write_whole(best / "script.txt", (folder / "script.txt").read_bytes())
-            config["stamp"] = self.script.stamp(best, self.args)
+            config = Run.open(folder).config | {"stamp": self.script.stamp(best, self.args)}
             self.script.save_json(best / "config.json", config)
         summary = {"eval_return": self.best, "steps": metrics["step"], "greedy": policy.greedy}
         self.script.save_json(best / "summary.json", summary)

@@ -31,16 +31,18 @@ def holding(folder: Path, wait: bool) -> Iterator[None]:
         raise RunError(f"another process is training in {folder}") from None
     except OSError as error:
         raise RunError(f"cannot use the run folder {folder}: {error.strerror}") from None
-    with contextlib.ExitStack() as stack:
-        stack.callback(lock.release)
+    try:
         yield
+    finally:
+        lock.release()
 
 
 def check_unchanged(run: Run, script: Path, settings: dict[str, Any]) -> None:
     now = json.loads(json.dumps(settings, default=str))
-    for key in (key for key in now if key != "run_dir" and now[key] != run.settings.get(key)):
-        was = f"--{key.replace('_', '-')} {run.settings.get(key)}"
-        raise RunError(f"{run.folder} was started with {was}, not {now[key]}")
+    for key, value in now.items():
+        if key != "run_dir" and value != run.settings.get(key):
+            was = f"--{key.replace('_', '-')} {run.settings.get(key)}"
+            raise RunError(f"{run.folder} was started with {was}, not {value}")
     if run.source != source_digest(script):
         raise RunError(f"{script.name} has changed since {run.folder} began; see its script.txt")
 
@@ -48,12 +50,12 @@ def check_unchanged(run: Run, script: Path, settings: dict[str, Any]) -> None:
 def clear_false_start(folder: Path) -> None:
     """Empty the folder of a run that was killed before its first checkpoint."""
     files = list(folder.iterdir()) if folder.is_dir() else []
-    if any(file.name not in OWN_FILES and ".partial" not in file.name for file in files):
+    rows = folder / "metrics.csv"  # A run makes this file before any other.
+    is_ours = all(file.name in OWN_FILES or ".partial" in file.name for file in files)
+    if files and not (is_ours and rows.exists()):
         raise RunError(f"cannot use the run folder {folder}: it is not empty")
-    if (rows := folder / "metrics.csv").exists() and rows.read_bytes().count(b"\n") > 2:
+    if files and rows.read_bytes().count(b"\n") > 2:
         raise RunError(f"{folder} has no checkpoint: it was not started with --resume")
-    if files and not rows.exists():
-        raise RunError(f"cannot use the run folder {folder}: it is not empty")
     for file in sorted(files, key=lambda file: file == rows):
         shutil.rmtree(file) if file.is_dir() else file.unlink()
 
@@ -91,8 +93,9 @@ class Checkpoints:
         """Returns the step to go on from."""
         from . import checkpoints
 
-        for name in (name for name, x in state.items() if isinstance(x, checkpoints.PLAIN)):
-            raise RunError(f"a checkpoint cannot restore the plain value {name}: use a tensor")
+        for name, part in state.items():
+            if isinstance(part, checkpoints.PLAIN):
+                raise RunError(f"a checkpoint cannot restore the plain value {name}: use a tensor")
         if not self.progress:
             return 0
         saved = checkpoints.load(self.path)
