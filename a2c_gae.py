@@ -316,12 +316,17 @@ class Encoder(Normalizer):
             self.std[self.pixels] = self.high[self.pixels].clamp_(min=brightest) / 4
 
     def forward(self, obs: Tensor) -> Tensor:
-        x = super().forward(obs)
         if not self.pixels:
-            return x
-        picture = x[..., self.pixels].reshape(-1, *self.shape).movedim(4, 1).flatten(1, 2)
-        seen = self.conv(picture).reshape(*x.shape[:-1], -1)
-        return torch.cat([x[..., : self.pixels.start], seen, x[..., self.pixels.stop :]], -1)
+            return super().forward(obs)
+        rows = obs.flatten(0, -2)  # A few pictures at a time stay in the CPU's cache.
+        parts = rows.split(1 + 2**21 // rows.shape[1]) if rows.is_cpu else [rows]
+        return torch.cat([self.convolve(part) for part in parts]).unflatten(0, obs.shape[:-1])
+
+    def convolve(self, rows: Tensor) -> Tensor:
+        x = super().forward(rows)
+        picture = x[:, self.pixels].unflatten(1, self.shape).movedim(4, 1).flatten(1, 2)
+        seen = self.conv(picture).flatten(1)
+        return torch.cat([x[:, : self.pixels.start], seen, x[:, self.pixels.stop :]], 1)
 
 
 def entries(space: Any) -> Iterator[tuple[str, Any, slice]]:
@@ -579,6 +584,7 @@ def set_up_torch(args: Args) -> None:
         raise RunError("--device cuda: this torch finds no CUDA device")
     torch.manual_seed(seed_globals(args, "weights"))
     torch.set_num_threads(getattr(args, "threads", 1))  # Small networks lose time to threads.
+    torch.empty(8_000_000)  # Once Linux's allocator has freed this much, it reuses large blocks.
     torch.set_float32_matmul_precision("medium" if args.bfloat16 else "highest")
 
 

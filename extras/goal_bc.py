@@ -496,6 +496,7 @@ def set_up_torch(args: Args) -> None:
         raise RunError("--device cuda: this torch finds no CUDA device")
     torch.manual_seed(seed_globals(args, "weights"))
     torch.set_num_threads(getattr(args, "threads", 1))  # Small networks lose time to threads.
+    torch.empty(8_000_000)  # Once Linux's allocator has freed this much, it reuses large blocks.
     torch.set_float32_matmul_precision("medium" if args.bfloat16 else "highest")
 
 

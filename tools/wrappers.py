@@ -3,12 +3,18 @@
 Importing this module also registers MinAtar's games, which their own package leaves to its user.
 """
 
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Dict, MultiBinary, MultiDiscrete, flatdim
-from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation, TransformAction
+from gymnasium.wrappers import (
+    AtariPreprocessing,
+    FrameStackObservation,
+    TransformAction,
+    TransformObservation,
+)
 
 
 class RunError(gym.error.Error):
@@ -63,12 +69,18 @@ class BinaryActions(TransformAction):
         )
 
 
-class Atari(FrameStackObservation):
-    """The last four grey 84×84 frames, each four game frames apart. Rewards stay the game's own."""
+class Atari(TransformObservation):
+    """The last four grey 84×84 frames, each four game frames apart. Rewards stay the game's own.
+
+    The frames lie along the last axis, where convolutions on a CPU are fastest.
+    """
 
     def __init__(self, env: gym.Env) -> None:
         skips_already = env.spec is not None and env.spec.kwargs.get("frameskip") != 1
-        super().__init__(AtariPreprocessing(env, frame_skip=1 if skips_already else 4), 4)
+        frames = FrameStackObservation(
+            AtariPreprocessing(env, frame_skip=1 if skips_already else 4), 4
+        )
+        super().__init__(frames, partial(np.stack, axis=-1), Box(0, 255, (84, 84, 4), np.uint8))
 
 
 class CarRacing(gym.Wrapper):
