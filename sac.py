@@ -56,7 +56,6 @@ import torch
 import tyro
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple, flatdim
 from torch import Tensor, nn
-from torch.optim.adam import adam
 
 
 @dataclass
@@ -85,7 +84,7 @@ class Args:
     seed: int = 1  # the same seed gives the same run on the CPU
     eval_episodes: int = 100  # fresh episodes that score the final policy
     device: Literal["cpu", "cuda"] = "cpu"  # where the networks run
-    bfloat16: bool = False  # coarser matrix products: faster for wide networks on a recent CPU
+    bfloat16: bool = False  # hidden layers in bfloat16: faster if wide, on hardware that has it
     run_dir: str | None = None  # where the results go; by default a new folder under runs/
 
     def __post_init__(self) -> None:
@@ -168,14 +167,15 @@ def td_target(
 def soft_value(policy: SquashedPolicy, critics: Critics, s: Tensor, alpha: Tensor) -> tuple:
     """min Q(s, a) − α log π(a|s) for a fresh a, and that log π. Gradients flow through a."""
     mean, std = policy(s)
-    u = mean + std * torch.randn_like(mean)  # The reparameterisation trick: u = μ + σ·ε.
-    log_prob = squashed_log_prob(u, mean, std)
+    epsilon = torch.randn_like(mean)
+    u = mean + std * epsilon  # This is the reparameterisation trick.
+    log_prob = squashed_log_prob(u, epsilon, std)
     return critics(s, u.tanh()).min(0).values - alpha * log_prob, log_prob
 
 
-def squashed_log_prob(u: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+def squashed_log_prob(u: Tensor, epsilon: Tensor, std: Tensor) -> Tensor:
     """log π(a|s) = log N(u; μ, σ²) − log(1 − tanh²u) for a = tanh u, summed over dimensions."""
-    gaussian = -0.5 * ((u - mean) / std).square() - std.log() - 0.5 * math.log(2 * math.pi)
+    gaussian = -0.5 * (epsilon.square() + math.log(2 * math.pi)) - std.log()  # ε = (u − μ) / σ
     # This equals log(1 − tanh²u), the Jacobian's logarithm, but stays finite for a large u.
     jacobian = 2 * (math.log(2) - u - nn.functional.softplus(-2 * u))
     return (gaussian - jacobian).sum(-1)
@@ -200,7 +200,7 @@ def log_derivative(policy: SquashedPolicy, critics: Critics, s: Tensor, alpha: T
     """REINFORCE's ∇log π·(value − b), with b = Q(s, tanh μ). Its mean is the same, but noisier."""
     mean, std = policy(s)
     u = (mean + std * torch.randn_like(mean)).detach()
-    log_prob = squashed_log_prob(u, mean, std)
+    log_prob = squashed_log_prob(u, (u - mean) / std, std)
     with torch.no_grad():
         value = critics(s, u.tanh()).amin(0) - alpha * log_prob
         b = critics(s, mean.tanh()).amin(0)
@@ -250,10 +250,10 @@ class Critics(nn.Module):
         super().__init__()
         inputs = flatdim(env.observation_space) + flatdim(env.action_space)
         self.networks = Ensemble(args.num_critics, [inputs, *args.hidden, 1])
-        self.units, self.scale = RewardUnits(args.gamma), args.value_scale
+        self.units = RewardUnits(args.gamma, args.value_scale)
 
     def forward(self, s: Tensor, a: Tensor) -> Tensor:
-        return self.units(self.scale * self.networks(torch.cat([s, a], -1)))
+        return self.units(self.networks(torch.cat([s, a], -1)))
 
 
 # ------------------------- Plumbing: nothing below this line is on a slide ------------------------
@@ -285,14 +285,16 @@ class Ensemble(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = x.expand(len(self.layers[0][0]), -1, -1)
         for weight, bias in self.layers[:-1]:
+            if Layers.coarse:
+                x, weight, bias = x.bfloat16(), weight.bfloat16(), bias.bfloat16()
             x = torch.baddbmm(bias, x, weight).relu_()
         weight, bias = self.layers[-1]
         return (x * weight.mT).sum(-1) + bias[:, 0]
 
     @torch.no_grad()
     def move_toward(self, other: Ensemble, share: float) -> None:
-        for ours, theirs in zip(itertools.chain(*self.layers), itertools.chain(*other.layers)):
-            ours.lerp_(theirs, share)
+        ours, theirs = ([w for layer in net.layers for w in layer] for net in (self, other))
+        torch._foreach_lerp_(ours, theirs, share)
 
 
 class Replayed(NamedTuple):
@@ -324,7 +326,7 @@ def mlp(
     inputs: int, hidden: tuple[int, ...], outputs: int, norm: bool = False, spread: float = 1e-3
 ) -> nn.Sequential:
     """A ReLU network whose outputs start near zero, as its last weights have a small `spread`."""
-    sizes, net = [inputs, *hidden], nn.Sequential()
+    sizes, net = [inputs, *hidden], Layers()
     for fan_in, fan_out in itertools.pairwise(sizes):
         layer_norm = [nn.LayerNorm(fan_out)] if norm else []
         net.extend([nn.Linear(fan_in, fan_out), *layer_norm, nn.ReLU(inplace=True)])
@@ -332,6 +334,21 @@ def mlp(
     nn.init.normal_(last.weight, std=spread)
     nn.init.zeros_(last.bias)
     return net.append(last)
+
+
+class Layers(nn.Sequential):
+    """With --bfloat16, all layers but the last train in bfloat16. The weights stay float32."""
+
+    coarse = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (Layers.coarse and self.training):
+            return super().forward(x)
+        *inner, last = self
+        with torch.autocast(x.device.type, torch.bfloat16):
+            for layer in inner:
+                x = layer(x)
+        return last(x.float())
 
 
 class Normalizer(nn.Module):
@@ -349,7 +366,7 @@ class Normalizer(nn.Module):
         self.high = nn.Buffer(zeros - math.inf, persistent=False)
 
     def tensor(self, obs: Any) -> Tensor:
-        return torch.as_tensor(as_rows(self.space, obs), device=self.mean.device)
+        return torch.from_numpy(as_rows(self.space, obs)).to(self.mean.device)
 
     def update(self, rows: Tensor) -> None:
         rows = rows.to(self.mean.dtype)
@@ -424,9 +441,10 @@ def bounded_actions(space: gym.Space) -> ActionMap:
 class RewardUnits(nn.Module):
     """Turns a network's output into reward units, by the statistics of the rewards so far."""
 
-    def __init__(self, gamma: float) -> None:
+    def __init__(self, gamma: float, scale: float = 1) -> None:
         super().__init__()
         self.gamma, self.seen = gamma, Normalizer(Box(-np.inf, np.inf, [2], np.float64))
+        self.scale = scale  # An output of 1 stands for this many units.
         self.only_reward: float | None = None  # While all rewards are equal, the unit is a guess.
         self.center, self.unit = nn.Buffer(torch.tensor(0.0)), nn.Buffer(torch.tensor(1.0))
 
@@ -445,7 +463,7 @@ class RewardUnits(nn.Module):
         return self.only_reward is not None and bool((reward != self.only_reward).any())
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.center + self.unit * x
+        return torch.addcmul(self.center, self.unit, x, value=self.scale)
 
 
 def guess_value(mean: float, variance: float, ending: float, gamma: float) -> float:
@@ -458,16 +476,16 @@ def guess_value(mean: float, variance: float, ending: float, gamma: float) -> fl
 
 
 class Adam:
-    """Adam through torch's function. Its class takes a second to import, and cannot be compiled."""
+    """Adam through torch's own kernel. Its class takes a second to import, and is slow to call."""
 
     def __init__(self, *models: Any, eps: float = 1e-12, max_norm: float | None = None) -> None:
         self.weights = [w for m in models for w in ([m] if torch.is_tensor(m) else m.parameters())]
         self.means = [torch.zeros_like(w) for w in self.weights]
         self.squares = [torch.zeros_like(w) for w in self.weights]
-        self.counts = [w.new_zeros(()) for w in self.weights]
-        self.rate, self.max_norm = self.weights[0].new_zeros(()), max_norm
-        self.options: Any = dict(beta1=0.9, beta2=0.999, eps=eps, fused=True)
+        self.count, self.rate = self.weights[0].new_zeros(()), self.weights[0].new_zeros(())
+        self.options: Any = dict(beta1=0.9, beta2=0.999, eps=eps)
         self.options |= dict(weight_decay=0, amsgrad=False, maximize=False)
+        self.max_norm = max_norm
 
     def anneal(self, first_rate: float, progress: float) -> None:
         """Lower the step size linearly to 0, as the run's progress goes from 0 to 1."""
@@ -479,12 +497,15 @@ class Adam:
         loss = result[0] if isinstance(result, tuple) else result
         grads = torch.autograd.grad(loss, self.weights, materialize_grads=True)
         if self.max_norm:
-            shrink = (self.max_norm / nn.utils.get_total_norm(grads, foreach=True)).clamp(max=1)
-            grads = torch._foreach_mul(grads, shrink)
-        state: Any = [g.contiguous() for g in grads], self.means, self.squares, [], self.counts
-        with torch.no_grad():
-            adam(self.weights, *state, lr=self.rate, **self.options)
+            norm = torch.cat([g.ravel() for g in grads]).norm()
+            grads = torch._foreach_mul(grads, (self.max_norm / norm).clamp(max=1))
+        self.step([g.contiguous() for g in grads])
         return result
+
+    @torch.no_grad()
+    def step(self, grads: list[Tensor]) -> None:
+        state: Any = self.means, self.squares, [], [self.count.add_(1)] * len(grads)
+        torch._fused_adam_(self.weights, grads, *state, lr=self.rate, **self.options)
 
     def check(self, step: int) -> None:
         check_finite(step, network=nn.utils.parameters_to_vector(self.weights).sum().item())
@@ -512,7 +533,7 @@ class ReplayBuffer:
 
     def add(self, *step: np.ndarray) -> None:
         """Store s, a, r, s′ and term for each environment, and whether they are a transition."""
-        here, ahead = (self.count + np.array([0, self.stride])) % self.size
+        here, ahead = self.count % self.size, (self.count + self.stride) % self.size
         fields = self.obs, self.action, self.reward, self.obs, self.term, self.real
         for field, start, x in zip(fields, [here, here, here, ahead, here, here], step):
             field[start : start + self.stride] = x
@@ -533,7 +554,7 @@ class ReplayBuffer:
         """Uniform picks among the stored transitions, numbered in the order of their arrival."""
         oldest, picks = max(0, self.count + self.stride - self.size), np.zeros(0, int)
         while len(picks) < batch_size:
-            more = self.rng.integers(oldest, self.count, 2 * batch_size)
+            more = oldest + (self.rng.random(2 * batch_size) * (self.count - oldest)).astype(int)
             picks = np.concatenate([picks, more[self.real[more % self.size]]])
         return picks[:batch_size]
 
@@ -591,7 +612,7 @@ def set_up_torch(args: Args) -> None:
     torch.manual_seed(seed_globals(args, "weights"))
     torch.set_num_threads(getattr(args, "threads", 1))  # Small networks lose time to threads.
     torch.empty(8_000_000)  # Once Linux's allocator has freed this much, it reuses large blocks.
-    torch.set_float32_matmul_precision("medium" if args.bfloat16 else "highest")
+    Layers.coarse = args.bfloat16
 
 
 def load_function(name: str) -> Callable:
@@ -737,11 +758,11 @@ def open_vector(args: Args, given: Any, waits: bool = False, most: Any = None) -
     kind = gym.vector.AsyncVectorEnv if args.vectorization == "async" else gym.vector.SyncVectorEnv
     members: Any = [partial(Member, args, i, waits) for i in range(args.num_envs)[:most]]
     vector = kind(members, copy=False)
+    warnings.filterwarnings("ignore", ".*`close` while waiting")  # Ctrl-C may interrupt a step.
     try:
         yield vector
     finally:
-        with warnings.catch_warnings(action="ignore"):  # Ctrl-C may leave a step unanswered.
-            vector.close(timeout=2)
+        vector.close(timeout=2)
 
 
 @contextlib.contextmanager
@@ -827,15 +848,14 @@ def probe(act: Act, obs: Tensor) -> list[Tensor]:
     watching = nn.modules.module.register_module_forward_hook(
         lambda layer, _, out: outputs.append(out.clone()) if isinstance(layer, nn.Linear) else None
     )
-    exact = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)  # Even with --bfloat16.
-    with watching, exact, torch.random.fork_rng(devices=[]):
+    with watching, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         return [torch.tensor(act(obs.numpy())), *(torch.tensor(x.tolist()) for x in outputs[-1:])]
 
 
 def save_policy(folder: Path, policy: Any) -> None:
     """Save the weights with a probe, by which a reader can check that it has the same network."""
-    policy = copy.deepcopy(policy).cpu()
+    policy = copy.deepcopy(policy).cpu().eval()
     noise = torch.randn(8, len(policy.normalize.mean), generator=torch.Generator().manual_seed(0))
     obs, saved = policy.normalize.mean + policy.normalize.std * noise, policy.state_dict()
     saved.probe = [obs, *probe(policy.actor(greedy=True), obs)]

@@ -50,7 +50,6 @@ import tyro
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple, flatdim
 from torch import Tensor, nn
 from torch.distributions import Categorical
-from torch.optim.adam import adam
 
 
 @dataclass
@@ -72,7 +71,7 @@ class Args:
     seed: int = 1  # the same seed gives the same run on the CPU
     eval_episodes: int = 100  # fresh episodes that score the final policy
     device: Literal["cpu", "cuda"] = "cpu"  # where the networks run
-    bfloat16: bool = False  # coarser matrix products: faster for wide networks on a recent CPU
+    bfloat16: bool = False  # hidden layers in bfloat16: faster if wide, on hardware that has it
     run_dir: str | None = None  # where the results go; by default a new folder under runs/
 
     def __post_init__(self) -> None:
@@ -170,7 +169,7 @@ def mlp(
     inputs: int, hidden: tuple[int, ...], outputs: int, norm: bool = False, spread: float = 1e-3
 ) -> nn.Sequential:
     """A ReLU network whose outputs start near zero, as its last weights have a small `spread`."""
-    sizes, net = [inputs, *hidden], nn.Sequential()
+    sizes, net = [inputs, *hidden], Layers()
     for fan_in, fan_out in itertools.pairwise(sizes):
         layer_norm = [nn.LayerNorm(fan_out)] if norm else []
         net.extend([nn.Linear(fan_in, fan_out), *layer_norm, nn.ReLU(inplace=True)])
@@ -178,6 +177,21 @@ def mlp(
     nn.init.normal_(last.weight, std=spread)
     nn.init.zeros_(last.bias)
     return net.append(last)
+
+
+class Layers(nn.Sequential):
+    """With --bfloat16, all layers but the last train in bfloat16. The weights stay float32."""
+
+    coarse = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (Layers.coarse and self.training):
+            return super().forward(x)
+        *inner, last = self
+        with torch.autocast(x.device.type, torch.bfloat16):
+            for layer in inner:
+                x = layer(x)
+        return last(x.float())
 
 
 class Normalizer(nn.Module):
@@ -195,7 +209,7 @@ class Normalizer(nn.Module):
         self.high = nn.Buffer(zeros - math.inf, persistent=False)
 
     def tensor(self, obs: Any) -> Tensor:
-        return torch.as_tensor(as_rows(self.space, obs), device=self.mean.device)
+        return torch.from_numpy(as_rows(self.space, obs)).to(self.mean.device)
 
     def update(self, rows: Tensor) -> None:
         rows = rows.to(self.mean.dtype)
@@ -268,16 +282,16 @@ def bounded_actions(space: gym.Space) -> ActionMap:
 
 
 class Adam:
-    """Adam through torch's function. Its class takes a second to import, and cannot be compiled."""
+    """Adam through torch's own kernel. Its class takes a second to import, and is slow to call."""
 
     def __init__(self, *models: Any, eps: float = 1e-12, max_norm: float | None = None) -> None:
         self.weights = [w for m in models for w in ([m] if torch.is_tensor(m) else m.parameters())]
         self.means = [torch.zeros_like(w) for w in self.weights]
         self.squares = [torch.zeros_like(w) for w in self.weights]
-        self.counts = [w.new_zeros(()) for w in self.weights]
-        self.rate, self.max_norm = self.weights[0].new_zeros(()), max_norm
-        self.options: Any = dict(beta1=0.9, beta2=0.999, eps=eps, fused=True)
+        self.count, self.rate = self.weights[0].new_zeros(()), self.weights[0].new_zeros(())
+        self.options: Any = dict(beta1=0.9, beta2=0.999, eps=eps)
         self.options |= dict(weight_decay=0, amsgrad=False, maximize=False)
+        self.max_norm = max_norm
 
     def anneal(self, first_rate: float, progress: float) -> None:
         """Lower the step size linearly to 0, as the run's progress goes from 0 to 1."""
@@ -289,12 +303,15 @@ class Adam:
         loss = result[0] if isinstance(result, tuple) else result
         grads = torch.autograd.grad(loss, self.weights, materialize_grads=True)
         if self.max_norm:
-            shrink = (self.max_norm / nn.utils.get_total_norm(grads, foreach=True)).clamp(max=1)
-            grads = torch._foreach_mul(grads, shrink)
-        state: Any = [g.contiguous() for g in grads], self.means, self.squares, [], self.counts
-        with torch.no_grad():
-            adam(self.weights, *state, lr=self.rate, **self.options)
+            norm = torch.cat([g.ravel() for g in grads]).norm()
+            grads = torch._foreach_mul(grads, (self.max_norm / norm).clamp(max=1))
+        self.step([g.contiguous() for g in grads])
         return result
+
+    @torch.no_grad()
+    def step(self, grads: list[Tensor]) -> None:
+        state: Any = self.means, self.squares, [], [self.count.add_(1)] * len(grads)
+        torch._fused_adam_(self.weights, grads, *state, lr=self.rate, **self.options)
 
     def check(self, step: int) -> None:
         check_finite(step, network=nn.utils.parameters_to_vector(self.weights).sum().item())
@@ -429,7 +446,7 @@ def set_up_torch(args: Args) -> None:
     torch.manual_seed(seed_globals(args, "weights"))
     torch.set_num_threads(getattr(args, "threads", 1))  # Small networks lose time to threads.
     torch.empty(8_000_000)  # Once Linux's allocator has freed this much, it reuses large blocks.
-    torch.set_float32_matmul_precision("medium" if args.bfloat16 else "highest")
+    Layers.coarse = args.bfloat16
 
 
 def load_function(name: str) -> Callable:
@@ -575,11 +592,11 @@ def open_vector(args: Args, given: Any, waits: bool = False, most: Any = None) -
     kind = gym.vector.AsyncVectorEnv if args.vectorization == "async" else gym.vector.SyncVectorEnv
     members: Any = [partial(Member, args, i, waits) for i in range(args.num_envs)[:most]]
     vector = kind(members, copy=False)
+    warnings.filterwarnings("ignore", ".*`close` while waiting")  # Ctrl-C may interrupt a step.
     try:
         yield vector
     finally:
-        with warnings.catch_warnings(action="ignore"):  # Ctrl-C may leave a step unanswered.
-            vector.close(timeout=2)
+        vector.close(timeout=2)
 
 
 @contextlib.contextmanager
@@ -676,15 +693,14 @@ def probe(act: Act, obs: Tensor) -> list[Tensor]:
     watching = nn.modules.module.register_module_forward_hook(
         lambda layer, _, out: outputs.append(out.clone()) if isinstance(layer, nn.Linear) else None
     )
-    exact = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)  # Even with --bfloat16.
-    with watching, exact, torch.random.fork_rng(devices=[]):
+    with watching, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         return [torch.tensor(act(obs.numpy())), *(torch.tensor(x.tolist()) for x in outputs[-1:])]
 
 
 def save_policy(folder: Path, policy: Any) -> None:
     """Save the weights with a probe, by which a reader can check that it has the same network."""
-    policy = copy.deepcopy(policy).cpu()
+    policy = copy.deepcopy(policy).cpu().eval()
     noise = torch.randn(8, len(policy.normalize.mean), generator=torch.Generator().manual_seed(0))
     obs, saved = policy.normalize.mean + policy.normalize.std * noise, policy.state_dict()
     saved.probe = [obs, *probe(policy.actor(greedy=True), obs)]

@@ -59,7 +59,7 @@ class Args:
     bonus: str | None = None  # module:function of (s, a, next s); an agent may loop to collect it
     gamma: float = 0.99  # discount
     learning_rate: float = 0.2  # alpha at first; it decays linearly to 0
-    total_timesteps: int = 300_000  # most environment steps to take
+    total_timesteps: int = 200_000  # most environment steps to take
     num_envs: int = 16  # environments that run side by side and share the table
     env_id: str = "CliffWalking-v1"  # a Gymnasium id, or module:Name-v0 for your own
     env_kwargs: Any = "{}"  # keywords for gym.make, as JSON; in Python a dict serves too
@@ -345,11 +345,11 @@ def open_vector(args: Args, given: Any, waits: bool = False, most: Any = None) -
     kind = gym.vector.AsyncVectorEnv if args.vectorization == "async" else gym.vector.SyncVectorEnv
     members: Any = [partial(Member, args, i, waits) for i in range(args.num_envs)[:most]]
     vector = kind(members, copy=False)
+    warnings.filterwarnings("ignore", ".*`close` while waiting")  # Ctrl-C may interrupt a step.
     try:
         yield vector
     finally:
-        with warnings.catch_warnings(action="ignore"):  # Ctrl-C may leave a step unanswered.
-            vector.close(timeout=2)
+        vector.close(timeout=2)
 
 
 class TableEnvs:

@@ -266,11 +266,11 @@ def open_vector(args: Args, given: Any, waits: bool = False, most: Any = None) -
     kind = gym.vector.AsyncVectorEnv if args.vectorization == "async" else gym.vector.SyncVectorEnv
     members: Any = [partial(Member, args, i, waits) for i in range(args.num_envs)[:most]]
     vector = kind(members, copy=False)
+    warnings.filterwarnings("ignore", ".*`close` while waiting")  # Ctrl-C may interrupt a step.
     try:
         yield vector
     finally:
-        with warnings.catch_warnings(action="ignore"):  # Ctrl-C may leave a step unanswered.
-            vector.close(timeout=2)
+        vector.close(timeout=2)
 
 
 class TableEnvs:

@@ -174,12 +174,13 @@ def test_the_tanh_log_probability_is_that_of_torchs_transformed_distribution(key
     torch.manual_seed(key)
     mean, log_std = torch.randn(2, 5, 3, dtype=torch.float64) / 2
     u = Normal(mean, log_std.exp() / 2).sample()
-    action, log_prob = u.tanh(), sac.squashed_log_prob(u, mean, log_std.exp() / 2)
+    action, log_prob = (
+        u.tanh(),
+        sac.squashed_log_prob(u, (u - mean) / (log_std.exp() / 2), log_std.exp() / 2),
+    )
     reference = TransformedDistribution(Normal(mean, log_std.exp() / 2), TanhTransform())
     torch.testing.assert_close(log_prob, reference.log_prob(action).sum(-1))
-    assert (
-        sac.squashed_log_prob(u.float() + 100, mean.float() + 100, log_std.exp()).isfinite().all()
-    )
+    assert sac.squashed_log_prob(u.float() + 100, mean.float(), log_std.exp()).isfinite().all()
 
 
 def test_the_two_estimators_of_the_actors_gradient_agree():

@@ -51,7 +51,6 @@ class Player(Source):
         )
         if self.goal is not None and not hasattr(args, "goal"):
             raise RunError(f"--goal is for goal_bc runs, and {self.run} is not one")
-        args.bfloat16 = False
         return policy, args
 
 

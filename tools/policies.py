@@ -132,6 +132,7 @@ def load_weights(run: Run, module: Any, policy: Any, task: str, flag: str = "") 
     except (RuntimeError, TypeError):
         network = f"{Path(module.__file__).name}'s network"
         raise RunError(f"{path} does not fit {network} for {task}{advice}") from None
+    policy.eval()  # It acts in float32, even while another network trains with --bfloat16.
     if not (policy.to_env.low.equal(bounds[0]) and policy.to_env.high.equal(bounds[1])):
         raise RunError(f"{path} was trained for other actions than those of {task}")
     if not is_same and hasattr(weights, "probe") and not repeats(module, policy, weights.probe):

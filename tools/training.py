@@ -33,6 +33,7 @@ class Options:
     eval_every: int | None = None  # steps between scores; the best policy is kept too
     curve_episodes: int = 16  # episodes for each of those scores
     expert_script: Path | None = None  # your edited copy of a script, if one trained the --expert
+    compile: bool = False  # faster steps after some seconds of compiling; needs a C++ compiler
     tensorboard: bool = False  # write live events into the run folder
 
     def __post_init__(self) -> None:
@@ -90,8 +91,9 @@ def train_command(path: Path, words: list[str]) -> None:
 
 
 def check_options(script: Any, options: Options) -> None:
-    if (options.resume or options.init_from or options.eval_every) and not has_checkpoints(script):
-        flags = "--resume, --init-from and --eval-every"
+    is_used = options.resume or options.init_from or options.eval_every or options.compile
+    if is_used and not has_checkpoints(script):
+        flags = "--resume, --init-from, --eval-every and --compile"
         raise RunError(f"{flags} need one of the eight scripts, whose train takes a checkpoint")
 
 
@@ -132,6 +134,10 @@ class LongRun:
 
     def main(self) -> None:
         script = self.script
+        if self.options.compile:
+            from .compiling import compile_script  # Its imports take seconds.
+
+            compile_script(script, self.args)
         self.replace("new_run_folder", self.open_folder)
         self.replace("follow", self.follow)
         if has_checkpoints(script):

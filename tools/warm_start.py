@@ -5,6 +5,8 @@ import math
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from . import RunError
 from .policies import load_weights, policy_class
 from .runs import Run
@@ -67,13 +69,25 @@ class WarmStart:
         policy.normalize.update = lambda rows: None  # New statistics would change what it sees.
         if {"critic", "critics"} & state.keys():
             self.waits = min(CRITIC_STEPS, self.args.total_timesteps // 5)
-            for weight in policy.parameters():
-                weight.register_hook(lambda grad: grad * (self.step >= self.waits))
+            moves = torch.zeros((), device=self.args.device)  # A tensor, so that --compile sees it.
+            self.hold_still(set(policy.parameters()), moves)
             anneal = self.script.Adam.anneal
 
             def anneal_gently(optimizer: Any, rate: float, progress: float) -> None:
+                moves.fill_(self.step >= self.waits)
                 moves_policy = optimizer.weights[0] is next(policy.parameters())
                 pace = self.pace if moves_policy and self.step >= self.waits else 1
                 anneal(optimizer, rate * pace, progress)
 
             self.script.Adam.anneal = anneal_gently
+
+    def hold_still(self, held: set[torch.Tensor], moves: torch.Tensor) -> None:
+        """The gradients of these weights count as 0 for as long as `moves` is 0."""
+        step = self.script.Adam.step
+
+        def step_some(optimizer: Any, grads: list[torch.Tensor]) -> None:
+            step(
+                optimizer, [g * moves if w in held else g for w, g in zip(optimizer.weights, grads)]
+            )
+
+        self.script.Adam.step = step_some

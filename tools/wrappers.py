@@ -5,6 +5,7 @@ Importing this module also registers MinAtar's games, which their own package le
 
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import gymnasium as gym
 import numpy as np
@@ -86,25 +87,33 @@ class Atari(TransformObservation):
 class CarRacing(gym.Wrapper):
     """Skips the zoom that opens an episode, and holds each action for four frames.
 
-    One picture is enough, because its bottom rows show the speed and the steering.
+    One picture is enough, because its bottom rows show the speed and the steering. Put any
+    wrapper that changes the picture after this one.
     """
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
-        obs, info = self.env.reset(seed=seed, options=options)
+        self.env.reset(seed=seed, options=options)
         self.owed = 0.0  # The score includes what those first frames earn.
-        for _ in range(48):
-            obs, reward, _, _, info = self.env.step(np.zeros_like(self.action_space.sample())[()])
-            self.owed += float(reward)
+        obs, self.owed, _, _, info = self.hold(np.zeros_like(self.action_space.sample())[()], 48)
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
-        total, self.owed = self.owed, 0.0
-        for _ in range(4):
-            obs, reward, term, trunc, info = self.env.step(action)
-            total += float(reward)
-            if term or trunc:
-                break
-        return obs, total, term, trunc, info
+        return self.hold(action, 4)
+
+    def hold(self, action: Any, frames: int) -> tuple[Any, float, bool, bool, dict]:
+        """Drawing takes nearly all of a frame's time, so only the last one is drawn."""
+        game: Any = self.unwrapped
+        total, self.owed, draw = self.owed, 0.0, game._render
+        with patch.object(
+            game, "_render", lambda mode: draw(mode) if mode != "state_pixels" else game.state
+        ):
+            for _ in range(frames):
+                _, reward, term, trunc, info = self.env.step(action)
+                total += float(reward)
+                if term or trunc:
+                    break
+        game.state = draw("state_pixels")
+        return game.state, total, term, trunc, info
 
 
 for game in ("asterix", "breakout", "freeway", "seaquest", "space_invaders"):

@@ -1,0 +1,141 @@
+"""`--compile`: turn a script's gradient steps, targets and acting into machine code."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._inductor import cpp_builder
+from torch.utils._pytree import tree_map_only
+
+from . import RunError
+from .scripts import script_path
+from .tracing import Record
+
+# These scripts keep their batches one size, and change nothing but tensors from step to step.
+STEADY = "ppo", "a2c_gae", "dqn", "sac", "bc", "dagger", "flow_bc"
+TARGETS = "next_value", "td_target"
+ACTING = "choose", "epsilon_greedy_action"
+# With `fallback_random`, compiled code draws the same noise as plain code does.
+ON_CPU: Any = {"cpp_wrapper": True, "fallback_random": True}
+ON_CUDA: Any = {"triton.cudagraphs": True, "fallback_random": True}
+
+
+def compile_script(script: Any, args: Any) -> None:
+    """Replace the functions that the loop spends its time in. Each compiles at its first call."""
+    require_compiler()
+    torch._dynamo.config.trace_autograd_ops = True
+    text = Path(script.__file__).read_bytes()
+    if args.device == "cuda":
+        compiled = as_cuda_graph
+        pin_state(script.Adam)
+    elif any(text == script_path(name).read_bytes() for name in STEADY):
+        compiled = as_record
+        if hasattr(args, "total_timesteps"):
+            compile_acting(script)
+    else:
+        compiled = as_checked
+
+    script.Adam.step = adam_step
+    descend, of_each = detaching(script.Adam.descend), dict[Any, Callable]()
+
+    def descend_compiled(optimizer: Any, *inputs: Any) -> Any:
+        if optimizer not in of_each:
+            of_each[optimizer] = compiled(descend)
+        return of_each[optimizer](optimizer, *inputs)
+
+    script.Adam.descend = descend_compiled
+    for name in filter(vars(script).get, TARGETS):
+        setattr(script, name, compiled(getattr(script, name)))
+
+
+def require_compiler() -> None:
+    try:
+        cpp_builder.get_cpp_compiler()
+    except RuntimeError:
+        raise RunError("--compile needs a C++ compiler: install one, or set CXX to yours") from None
+
+
+def as_record(function: Callable) -> Callable:
+    records: list[Record] = []
+
+    def call(*inputs: Any) -> Any:
+        if records:
+            return records[0](*inputs)
+        records.append(Record(function, inputs, ON_CPU))
+        return records[0].first
+
+    return call
+
+
+def as_checked(function: Callable) -> Callable:
+    """An edited script may change anything between calls, and `torch.compile` notices that."""
+    return torch.compile(function, options=ON_CPU)
+
+
+def as_cuda_graph(function: Callable) -> Callable:
+    graph = torch.compile(function, options=ON_CUDA)
+
+    def call(*inputs: Any) -> Any:
+        torch.compiler.cudagraph_mark_step_begin()
+        # A graph writes over its results when it runs again, so the caller gets copies.
+        return tree_map_only(Tensor, torch.clone, graph(*inputs))
+
+    return call
+
+
+def pin_state(adam: Any) -> None:
+    """A CUDA graph may change only tensors that are promised to stay where they are."""
+    construct = adam.__init__
+
+    def construct_pinned(self: Any, *models: Any, **options: Any) -> None:
+        construct(self, *models, **options)
+        for tensor in [*self.weights, *self.means, *self.squares, self.count, self.rate]:
+            torch._dynamo.mark_static_address(tensor)
+
+    adam.__init__ = construct_pinned
+
+
+def compile_acting(script: Any) -> None:
+    """Only the way of acting that comes first, which is training's, is worth compiling."""
+    to_tensor = script.Normalizer.tensor
+    script.Normalizer.tensor = lambda self, x: x if torch.is_tensor(x) else to_tensor(self, x)
+    owner = getattr(script, "SquashedPolicy", script)
+    name = next(filter(vars(owner).get, ACTING))
+    plain, first = getattr(owner, name), list[tuple]()
+    fast = as_record(torch.no_grad()(inspect.unwrap(plain)))  # Inference mode cannot be recorded.
+
+    def act(model: Any, obs: Any, *rest: Any) -> Any:
+        rows = to_tensor(model.normalize, obs)
+        kind = model, rows.shape, rows.dtype, *map(type, rest)
+        if not first:
+            first.append(kind)
+        if kind != first[0]:
+            return plain(model, rows, *rest)
+        return fast(model, rows, *map(torch.scalar_tensor, rest))  # DQN's ε changes as it goes.
+
+    setattr(owner, name, act)
+
+
+def detaching(plain: Callable) -> Callable:
+    """A compiled function cannot return tensors whose gradients it has taken."""
+
+    def descend(optimizer: Any, *inputs: Any) -> Any:
+        result = plain(optimizer, *inputs)
+        return tuple(x.detach() for x in result) if isinstance(result, tuple) else result.detach()
+
+    return descend
+
+
+@torch.no_grad()
+def adam_step(self: Any, grads: list[Tensor]) -> None:
+    """The step of the scripts' Adam as a formula, which the compiler merges with the gradients."""
+    beta1, beta2, eps = (self.options[name] for name in ("beta1", "beta2", "eps"))
+    count = self.count.add_(1).double()
+    rate, root = (self.rate / (1 - beta1**count)).float(), (1 - beta2**count).sqrt().float()
+    for weight, grad, mean, square in zip(self.weights, grads, self.means, self.squares):
+        mean.lerp_(grad, 1 - beta1)
+        square.lerp_(grad * grad, 1 - beta2)
+        weight.sub_(rate * mean / (square.sqrt() / root + eps))
