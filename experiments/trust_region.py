@@ -14,7 +14,7 @@ from tools.figures import figure
 from .common import THEORY, draw_lines, show
 
 BUDGETS = 0.003, 0.01, 0.03
-pendulum = partial(ppo.Args, env_id="Pendulum-v1", num_envs=8, num_steps=64)
+pendulum = partial(ppo.Args, env_id="Pendulum-v1", num_envs=8, num_steps=64, gae_lambda=0.95)
 
 
 def plain(log_ratio: Tensor, advantage: Tensor, epsilon: float) -> Tensor:

@@ -71,7 +71,7 @@ class Args:
     wrappers: tuple[str, ...] = ()  # module:callable names, which wrap each environment in turn
     vectorization: Literal["sync", "async"] = "sync"  # async gives each environment a process
     seed: int = 1  # the same seed gives the same run on the CPU
-    eval_episodes: int = 100  # fresh episodes that score the final policy
+    eval_episodes: int = 20  # fresh episodes that score the final policy
     device: Literal["cpu", "cuda"] = "cpu"  # where the networks run
     bfloat16: bool = False  # hidden layers in bfloat16: faster if wide, on hardware that has it
     run_dir: str | None = None  # where the results go; by default a new folder under runs/

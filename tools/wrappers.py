@@ -104,9 +104,8 @@ class CarRacing(gym.Wrapper):
         """Drawing takes nearly all of a frame's time, so only the last one is drawn."""
         game: Any = self.unwrapped
         total, self.owed, draw = self.owed, 0.0, game._render
-        with patch.object(
-            game, "_render", lambda mode: draw(mode) if mode != "state_pixels" else game.state
-        ):
+        stale = game.state.copy
+        with patch.object(game, "_render", lambda m: stale() if m == "state_pixels" else draw(m)):
             for _ in range(frames):
                 _, reward, term, trunc, info = self.env.step(action)
                 total += float(reward)
