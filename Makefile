@@ -17,9 +17,10 @@ lint: $(VENV)/dev.stamp
 
 # For the benchmarks. imitation needs an older Gymnasium than the others do.
 peers: $(VENV)/dev.stamp
-	$(BIN)/python -m pip install -e ".[tasks]" gym-pusht "pymunk<7"
+	$(BIN)/python -m pip install -e ".[tasks,games]" gym-pusht "pymunk<7"
 	$(PYTHON) -m venv .venv-peers/sb3
-	.venv-peers/sb3/bin/pip install torch==2.13.0 stable-baselines3 sbx-rl "gymnasium[box2d,mujoco]"
+	.venv-peers/sb3/bin/pip install torch==2.13.0 stable-baselines3 sbx-rl "gymnasium[box2d,mujoco]" \
+		ale-py opencv-python-headless
 	$(PYTHON) -m venv .venv-peers/imitation
 	.venv-peers/imitation/bin/pip install torch==2.13.0 imitation mujoco imageio
 

@@ -67,6 +67,7 @@ class Args:
     num_critics: int = 2  # the smallest of their values is used
     tau: float = 0.05  # how far the target critics move toward the critics in each update
     estimator: Literal["reparameterized", "log-derivative"] = "reparameterized"  # of step 4
+    noise_correlation: float = 0.0  # between one step's acting noise and the next, to explore far
     gamma: float = 0.99  # discount
     buffer_size: int = 1_000_000  # most steps to keep
     batch_size: int = 128  # transitions per update
@@ -105,7 +106,7 @@ def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0
         optimizers = Adam(policy), Adam(critics), Adam(log_alpha)
         policy_optimizer, critic_optimizer, alpha_optimizer = optimizers
         alpha_optimizer.rate.fill_(args.learning_rate)  # It stays, as α must keep up to the end.
-        buffer, loss = ReplayBuffer(args, envs), None
+        buffer, noise, loss = ReplayBuffer(args, envs), acting_noise(args, envs), None
         models = dict(policy=policy, critics=critics, targets=targets, log_alpha=log_alpha)
         # The run starts at step 0, unless a tool restores this state from a checkpoint.
         envs.steps = checkpoint(**models, optimizers=optimizers, buffer=buffer)
@@ -117,7 +118,7 @@ def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0
 
             # 1. Act, and store the transition. Gymnasium spends a step on resetting after each
             # episode, and that step is not `real`.
-            action = policy.choose(obs)
+            action = policy.choose(obs, next(noise))
             next_obs, reward, term, _, _ = envs.step(policy.to_env(action))
             buffer.add(obs, action, reward, next_obs, term, envs.real)
             buffer.update_statistics(policy.normalize, critics.units)
@@ -233,14 +234,16 @@ class SquashedPolicy(nn.Module):
         return mean, log_std.clamp(-10, 2).exp()
 
     @torch.inference_mode()
-    def choose(self, obs: Any, greedy: bool = False) -> np.ndarray:
+    def choose(self, obs: Any, epsilon: Tensor | float | None = None) -> np.ndarray:
+        """a = tanh(μ + σ·ε), for the given noise ε or else for a fresh one."""
         mean, std = self(self.normalize(self.normalize.tensor(obs)))
-        return (mean if greedy else mean + std * torch.randn_like(mean)).tanh().cpu().numpy()
+        epsilon = torch.randn_like(mean) if epsilon is None else epsilon
+        return (mean + std * epsilon).tanh().cpu().numpy()
 
     def actor(self, greedy: bool | None = None) -> Act:
         """A function from a batch of observations to the environment's actions."""
         greedy = self.greedy if greedy is None else greedy
-        return lambda obs: self.to_env(self.choose(obs, greedy))
+        return lambda obs: self.to_env(self.choose(obs, 0 if greedy else None))
 
 
 class Critics(nn.Module):
@@ -262,10 +265,22 @@ class Critics(nn.Module):
 def check_args(args: Args) -> None:
     positive = "num_critics tau value_scale buffer_size batch_size train_frequency num_envs"
     positive += " learning_rate hidden eval_episodes"
-    check_flags(args, positive, fractions="gamma tau", at_least_0="alpha learning_starts")
+    check_flags(
+        args, positive, fractions="gamma tau noise_correlation", at_least_0="alpha learning_starts"
+    )
     check_budget(args)
     if args.autotune and args.alpha == 0:
         raise RunError("--alpha 0 cannot be tuned: add --no-autotune")
+
+
+def acting_noise(args: Args, envs: Monitor) -> Iterator[Tensor]:
+    """Each ε is N(0, I), and has the correlation ρ with the last: ε ← ρε + √(1−ρ²)·N(0, I)."""
+    rho, shape = args.noise_correlation, (envs.num_envs, flatdim(envs.single_action_space))
+    epsilon = torch.randn(shape, device=args.device)
+    while True:
+        yield epsilon
+        fresh = torch.randn_like(epsilon)
+        epsilon = rho * epsilon + math.sqrt(1 - rho**2) * fresh if rho else fresh
 
 
 class Ensemble(nn.Module):

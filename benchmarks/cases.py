@@ -48,6 +48,46 @@ ZOO: dict[tuple[str, str], Settings] = {
     ("sac", PENDULUM): dict(steps=20_000, learning_rate=1e-3),
 }
 
+# RL Zoo's settings for Atari.
+ZOO_ATARI: dict[str, Settings] = {
+    "ppo": dict(
+        steps=10**7,
+        n_envs=8,
+        n_steps=128,
+        batch_size=256,
+        n_epochs=4,
+        ent_coef=0.01,
+        learning_rate=2.5e-4,
+        clip_range=0.1,
+        decay=["learning_rate", "clip_range"],
+    ),
+    "dqn": dict(
+        steps=10**7,
+        learning_rate=1e-4,
+        batch_size=32,
+        buffer_size=100_000,
+        learning_starts=100_000,
+        train_freq=4,
+        target_update_interval=1000,
+        exploration_fraction=0.1,
+        exploration_final_eps=0.01,
+    ),
+}
+
+# The recipes for Pong, less what Stable-Baselines3's DQN lacks, and with learning from the start.
+EQUAL_PONG: dict[str, Settings] = {
+    "ppo": dict(num_envs=16, num_steps=64, update_epochs=3, num_minibatches=8),
+    "dqn": dict(
+        batch_size=64,
+        buffer_size=100_000,
+        target_network_frequency=1000,
+        n_step=1,
+        double_q=False,
+        layer_norm=False,
+        loss="huber",
+    ),
+}
+
 # Our settings for the time to the threshold, as changes to the defaults.
 OURS: dict[tuple[str, str], Settings] = {
     ("ppo", CARTPOLE): {},

@@ -7,10 +7,34 @@ from typing import Any
 import numpy as np
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+from torch import nn
 
-from .trial import Act, Job, Report
+from tools.wrappers import Atari
+
+from .trial import PONG, Act, Job, Report
+
+
+class Convolutions(BaseFeaturesExtractor):
+    """The two convolutions that our scripts use for Atari's frames."""
+
+    def __init__(self, space: Any) -> None:
+        super().__init__(space, features_dim=32 * 9 * 9)
+        first, second = nn.Conv2d(4, 16, 8, stride=4), nn.Conv2d(16, 32, 4, stride=2)
+        self.layers = nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), nn.Flatten())
+
+    def forward(self, pictures: torch.Tensor) -> torch.Tensor:
+        return self.layers(pictures)
+
+
+def open_envs(job: Job, count: int, seed: int) -> Any:
+    """Pong comes through our wrapper at equal settings, and otherwise through RL Zoo's."""
+    if job["env_id"] == PONG and "hidden" not in job["settings"]:
+        return VecFrameStack(make_atari_env(PONG, count, seed=seed), 4)
+    wrapper = Atari if job["env_id"] == PONG else None
+    return make_vec_env(job["env_id"], count, seed=seed, wrapper_class=wrapper)
 
 
 def keywords(job: Job) -> dict[str, Any]:
@@ -21,6 +45,8 @@ def keywords(job: Job) -> dict[str, Any]:
     if "hidden" in settings:
         relu = torch.nn.ReLU if job["library"] == "sb3" else importlib.import_module("jax.nn").relu
         settings["policy_kwargs"] = {"net_arch": settings.pop("hidden"), "activation_fn": relu}
+        if job["env_id"] == PONG:
+            settings["policy_kwargs"]["features_extractor_class"] = Convolutions
     if job["library"] == "sbx":  # it has no gSDE
         settings = {name: x for name, x in settings.items() if "sde" not in name}
     return settings
@@ -35,9 +61,10 @@ def learner(job: Job) -> Callable[[int, Report], Act]:
     def learn(seed: int, report: Report) -> Act:
         settings = keywords(job)
         steps, normalize = settings.pop("steps"), settings.pop("normalize", False)
-        envs = make_vec_env(job["env_id"], settings.pop("n_envs", 1), seed=1000 * seed)
+        envs = open_envs(job, settings.pop("n_envs", 1), seed=1000 * seed)
         envs = VecNormalize(envs, gamma=settings["gamma"]) if normalize else envs
-        model = algorithm("MlpPolicy", envs, seed=1000 * seed, device="cpu", **settings)
+        kind = "CnnPolicy" if job["env_id"] == PONG else "MlpPolicy"
+        model = algorithm(kind, envs, seed=1000 * seed, device="cpu", **settings)
 
         def act(obs: np.ndarray) -> np.ndarray:
             obs = envs.normalize_obs(obs) if normalize else obs

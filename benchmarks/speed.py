@@ -11,19 +11,30 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from tools import RunError
 from tools.runs import Run
 from tools.scripts import script_path
 
 from . import ROOT
-from .cases import CARTPOLE, CHEETAH, OURS, PENDULUM, ZOO, Settings, equal_settings, in_peer_terms
+from .cases import (
+    CARTPOLE,
+    CHEETAH,
+    EQUAL_PONG,
+    OURS,
+    PENDULUM,
+    ZOO,
+    ZOO_ATARI,
+    Settings,
+    equal_settings,
+    in_peer_terms,
+)
 from .table import Row, write_table
-from .trial import SOLVED
+from .trial import PONG, SOLVED
 
 NAMES = {"sb3": "SB3", "sbx": "SBX", "imitation": "imitation"}
-Measure = Literal["whole", "threshold", "rate", "defaults", "growth"]
+Measure = Literal["whole", "threshold", "rate", "defaults", "growth", "pong", "pong_zoo"]
 
 
 def peers_of(algorithm: str) -> list[str]:
@@ -37,9 +48,10 @@ class Speed:
     """Compare with Stable-Baselines3, SBX and imitation, on one core of a Linux machine."""
 
     peers: Path = Path(".venv-peers")  # holds the environments that `make peers` creates
-    measures: tuple[Measure, ...] = ("whole", "threshold", "rate", "defaults", "growth")  # to take
+    measures: tuple[Measure, ...] = get_args(Measure)  # which to take
     only: tuple[str, ...] = ()  # scripts to compare; by default all
     seeds: int = 10  # for the time to the threshold
+    minutes: float = 19  # what SB3 gets for Pong, which is as long as our slower recipe takes
     core: int = 0  # the one that everything runs on
     out: Path = Path("runs/speed.md")  # the tables are added to this file
 
@@ -61,7 +73,7 @@ class Speed:
         if not Path(python).exists():
             raise RunError(f"{python} is missing: run `make peers`")
         job = dict(library=library, algorithm=case[0], env_id=case[1], settings=settings)
-        job |= dict(measure=measure, seeds=list(range(1, seeds + 1)))
+        job |= dict(measure=measure, minutes=self.minutes, seeds=list(range(1, seeds + 1)))
         command = [str(python), "-m", "benchmarks.trial", json.dumps(job)]
         done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
         if done.returncode:
@@ -155,3 +167,19 @@ class Speed:
                 row |= {f"seconds, {factor}×": seconds, f"MiB, {factor}×": memory}
             like_ours = in_peer_terms(case[0], {"total_timesteps": case[2]})
             yield {**row, "SB3's MiB, 1×": self.trial("sb3", case, like_ours, "cost")[1]}
+
+    def pong(self) -> Iterator[Row]:
+        """Steps per second on Pong, at equal settings"""
+        for case in self.among((name, PONG) for name in EQUAL_PONG):
+            settings = EQUAL_PONG[case[0]] | dict(hidden=[256], total_timesteps=10**7)
+            ours = self.trial(
+                "chalkrl", case, settings | {"wrappers": ["tools.wrappers:Atari"]}, "rate"
+            )
+            theirs = self.trial("sb3", case, in_peer_terms(case[0], settings), "rate")
+            yield dict(script=case[0], ours=ours, SB3=theirs, lead=f"{ours / theirs:.1f}×")
+
+    def pong_zoo(self) -> Iterator[Row]:
+        """SB3's return on Pong with RL Zoo's settings, after as long as our recipes take"""
+        for case in self.among((name, PONG) for name in ZOO_ATARI):
+            steps, score = self.trial("sb3", case, ZOO_ATARI[case[0]], "deadline")
+            yield dict(script=case[0], minutes=self.minutes, steps=steps, score=score)

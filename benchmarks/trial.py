@@ -1,6 +1,7 @@
 """One library on one case, in a process of its own. The clock and the judge are the same for all.
 
-This file also runs in the peers' environments, so it imports numpy and gymnasium only.
+This file also runs in the peers' environments, so it imports only numpy, gymnasium and
+our wrappers.
 """
 
 import importlib
@@ -15,10 +16,13 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from tools.wrappers import Atari
+
 Job = dict[str, Any]  # library, algorithm, env_id, settings, measure, seeds
 Act = Callable[[np.ndarray], np.ndarray]  # greedy actions for a batch of observations
 Report = Callable[[int, Act], None]  # a learner calls it between updates, with its step count
 
+PONG = "ale_py:PongNoFrameskip-v4"
 SOLVED = {"CartPole-v1": 475, "Pendulum-v1": -200}
 
 
@@ -29,6 +33,7 @@ class Measured(Exception):
 def judge(act: Act, env_id: str, episodes: int) -> float:
     """The mean return from start states that are the same for every library."""
     envs = [gym.make(env_id, disable_env_checker=True) for _ in range(episodes)]
+    envs = [Atari(env) for env in envs] if env_id == PONG else envs
     obs = np.array([env.reset(seed=10**6 + i)[0] for i, env in enumerate(envs)])
     running, total = set(range(episodes)), 0.0
     while running:
@@ -58,15 +63,27 @@ def time_to_threshold(job: Job) -> Report:
 
 
 def steps_per_second(job: Job) -> Report:
-    """The rate over 4 s, once learning has started and anything to compile is compiled."""
+    """The rate over some seconds, once learning has started and anything to compile is compiled."""
     first: list[tuple[int, float]] = []
+    seconds = 20 if job["env_id"] == PONG else 4
 
     def report(step: int, act: Act) -> None:
         now = time.perf_counter()
         if not first and step >= job["settings"].get("learning_starts", 1000) + 100:
             first.append((step, now))
-        elif first and now - first[0][1] > 4:
+        elif first and now - first[0][1] > seconds:
             raise Measured((step - first[0][0]) / (now - first[0][1]))
+
+    return report
+
+
+def return_at_deadline(job: Job) -> Report:
+    """The steps and the return that a number of minutes on the CPU buy."""
+    end = time.process_time() + 60 * job["minutes"]
+
+    def report(step: int, act: Act) -> None:
+        if time.process_time() > end:
+            raise Measured((step, judge(act, job["env_id"], 16)))
 
     return report
 
@@ -74,7 +91,8 @@ def steps_per_second(job: Job) -> Report:
 def measure(job: Job, seed: int) -> float | tuple[float, float]:
     module = {"chalkrl": "ours", "imitation": "peer_imitation"}.get(job["library"], "peer_rl")
     learn = importlib.import_module(f"benchmarks.{module}").learner(job)
-    watch = {"threshold": time_to_threshold, "rate": steps_per_second}.get(job["measure"])
+    watches = dict(threshold=time_to_threshold, rate=steps_per_second, deadline=return_at_deadline)
+    watch = watches.get(job["measure"])
     start = time.perf_counter()
     try:
         act = learn(seed, watch(job) if watch else lambda step, act: None)

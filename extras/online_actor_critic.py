@@ -271,46 +271,6 @@ class Normalizer(nn.Module):
         return (x.to(mean.dtype) - mean).div_(self.std).clamp_(-10, 10).float()
 
 
-class Encoder(Normalizer):
-    """Standardises observations, and passes a picture among them through convolutions."""
-
-    def __init__(self, space: gym.Space) -> None:
-        super().__init__(space)
-        self.pixels: Any = None
-        for _, part, columns in entries(space):
-            shape = part.shape if isinstance(part, Box) and part.dtype in ("uint8", "bool") else ()
-            axes = [i for i in range(len(shape) - 1) if min(shape[i : i + 2]) >= 7]
-            if axes and not self.pixels:  # Height and width are the neighbours nearest in size.
-                i = min(axes, key=lambda i: abs(shape[i] - shape[i + 1]))
-                self.shape = math.prod(shape[:i]), *shape[i : i + 2], math.prod(shape[i + 2 :])
-                self.pixels, channels = columns, self.shape[0] * self.shape[3]
-                self.conv = Layers(nn.Conv2d(channels, 16, 3), nn.ReLU(inplace=True))
-                if min(shape[i : i + 2]) >= 32:
-                    self.conv[0] = nn.Conv2d(channels, 16, 8, stride=4)
-                    self.conv.extend([nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(inplace=True)])
-                self.std[columns] = max(part.high.max() / 4, 0.25)
-                self.size = self(torch.zeros(1, self.size)).shape[1]
-
-    def update(self, rows: Tensor) -> None:
-        super().update(rows[:: 1 + len(rows) // 64] if self.pixels else rows)  # A sample will do.
-        if self.pixels:  # All pixels share a scale, so that a shape looks the same everywhere.
-            brightest = rows[:, self.pixels].max().clamp(min=1)
-            self.std[self.pixels] = self.high[self.pixels].clamp_(min=brightest) / 4
-
-    def forward(self, obs: Tensor) -> Tensor:
-        if not self.pixels:
-            return super().forward(obs)
-        rows = obs.flatten(0, -2)  # A few pictures at a time stay in the CPU's cache.
-        parts = rows.split(1 + 2**21 // rows.shape[1]) if rows.is_cpu else [rows]
-        return torch.cat([self.convolve(part) for part in parts]).unflatten(0, obs.shape[:-1])
-
-    def convolve(self, rows: Tensor) -> Tensor:
-        x = super().forward(rows)
-        picture = x[:, self.pixels].unflatten(1, self.shape).movedim(4, 1).flatten(1, 2)
-        seen = self.conv(picture).flatten(1)
-        return torch.cat([x[:, : self.pixels.start], seen, x[:, self.pixels.stop :]], 1)
-
-
 def entries(space: Any) -> Iterator[tuple[str, Any, slice]]:
     """The name, space and columns of each entry of a Dict. Any other space is a single entry."""
     start = 0
@@ -871,6 +831,9 @@ def finish(folder: Path, summary: Any, returns: np.ndarray, greedy: bool, envs: 
     if np.any(envs.running):
         notes += f", cut at {envs.guard:,} steps for want of max_episode_steps"
     print(f"return {score:.5g} over {len(returns)} fresh episodes{notes}; saved to {folder}")
+
+
+Encoder = Normalizer  # Pixels count as columns here. For convolutions, take ppo.py's Encoder.
 
 
 def main(args: Args) -> None:

@@ -26,7 +26,7 @@ BRIEF = {
     "ppo": dict(env_id="Pendulum-v1", total_timesteps=800),
     "a2c_gae": dict(total_timesteps=2100),
     "dqn": dict(total_timesteps=400, target_network_frequency=64),
-    "sac": dict(total_timesteps=250),
+    "sac": dict(total_timesteps=250, noise_correlation=0.5),
     "bc": dict(num_updates=10),
     "dagger": dict(updates_per_round=5),
     "flow_bc": dict(num_updates=10),

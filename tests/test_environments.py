@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from support import (
     reports,
     saved_run,
     short,
+    start,
     summary,
     tool,
     toy,
@@ -216,3 +218,8 @@ def test_an_actor_takes_the_environments_own_batches_and_flat_ones(name, obs):
     flat = np.array(flat, np.float64 if obs == "clock" else np.float32)
     assert (policy.actor()(own) == policy.actor()(flat)).all()
     assert envs.action_space.contains(policy.actor()(own))
+
+
+def test_a_train_that_is_left_open_ends_quietly_with_its_program():
+    program = "import ppo; reports = ppo.train(ppo.Args()); next(reports)"
+    assert start([sys.executable, "-c", program]).communicate() == ("", "")

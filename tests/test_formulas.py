@@ -296,3 +296,14 @@ def test_sac_stripped_of_its_additions_is_the_five_step_actor_critic(monkeypatch
             train_frequency=2,
         )
     assert checked == [True] * 40
+
+
+@pytest.mark.parametrize("rho", [0, 0.9])
+def test_the_noise_of_sac_is_standard_normal_with_the_correlation_asked_for(rho):
+    args = sac.Args(noise_correlation=rho)
+    with sac.open_envs(args) as envs:
+        noise = sac.acting_noise(args, envs)
+        draws = torch.cat([next(noise) for _ in range(4000)], dim=1)
+    assert draws.var() == pytest.approx(1, abs=0.08)
+    assert (draws[:, 1:] * draws[:, :-1]).mean() / draws.var() == pytest.approx(rho, abs=0.02)
+    assert (draws[1:] * draws[:-1]).mean() == pytest.approx(0, abs=0.06)

@@ -161,3 +161,10 @@ def test_binary_actions_go_through_their_wrapper():
     task = toy("ppo", "Cue", act="binary") | dict(wrappers=("tools.wrappers:BinaryActions",))
     saved_run("ppo", **short("ppo", **task, total_timesteps=2000, eval_episodes=20))
     assert summary()["eval_return"] == 1 and load_policy(Path("run"))[0].to_env.discrete
+
+
+def test_many_pictures_at_once_give_the_features_of_each_alone():
+    encoder = ppo.Encoder(Box(0, 255, (210, 160, 3), np.uint8))
+    rows = torch.randint(256, (5, 9, 210 * 160 * 3), dtype=torch.uint8)
+    alone = torch.cat([encoder(row[None]) for row in rows.flatten(0, 1)])
+    torch.testing.assert_close(encoder(rows), alone.unflatten(0, (5, 9)))

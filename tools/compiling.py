@@ -114,7 +114,7 @@ def compile_acting(script: Any) -> None:
             first.append(kind)
         if kind != first[0]:
             return plain(model, rows, *rest)
-        return fast(model, rows, *map(torch.scalar_tensor, rest))  # DQN's ε changes as it goes.
+        return fast(model, rows, *map(torch.as_tensor, rest))  # DQN's ε must not become a constant.
 
     setattr(owner, name, act)
 
