@@ -17,7 +17,7 @@ discount, s′ the next state, and term is 1 at a true ending but 0 at a time li
     6. Every C steps, Q̄ ← Q.
 
 Departure: by default, double Q-learning curbs overestimates, n-step targets spread rewards faster,
-and layer normalisation steadies Q. The second command is the plain algorithm.
+layer normalisation steadies Q, and the loss is squared. The second command undoes these four.
 
     python dqn.py
     python dqn.py --no-double-q --n-step 1 --loss huber --no-layer-norm
@@ -56,14 +56,14 @@ import numpy as np
 import torch
 import tyro
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple, flatdim
-from torch import Tensor, nn
+from torch import Tensor, _fused_adam_, nn
 
 
 @dataclass
 class Args:
     """Learn action values by deep Q-learning."""
 
-    loss: Literal["huber", "squared"] = "squared"  # Huber clips the TD error at one unit of Q
+    loss: Literal["huber", "squared"] = "squared"  # Huber is linear beyond a typical TD error
     double_q: bool = True  # Q picks the next action, and the target network values it
     n_step: int = 5  # n: rewards in the target before it bootstraps
     target_network_frequency: int = 128  # C: environment steps between copies of Q
@@ -79,7 +79,7 @@ class Args:
     total_timesteps: int = 30_000  # most environment steps to take
     hidden: tuple[int, ...] = (64, 64)  # widths of the hidden layers
     layer_norm: bool = True  # normalise each hidden layer, which steadies bootstrapping
-    value_scale: float = 10.0  # units of Q per network output; a unit is a typical TD error
+    value_scale: float = 10.0  # a network output of 1 stands for this many typical TD errors
     env_id: str = "CartPole-v1"  # a Gymnasium id, or module:Name-v0 for your own
     env_kwargs: Any = "{}"  # keywords for gym.make, as JSON; in Python a dict serves too
     wrappers: tuple[str, ...] = ()  # module:callable names, which wrap each environment in turn
@@ -119,18 +119,20 @@ def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0
             next_obs, reward, term, _, _ = envs.step(q.to_env(action))
 
             # 2. Store the transition. Gymnasium spends a step on resetting after each episode, and
-            # that step is not `real`. The statistics of observations and rewards then follow.
+            # that step is not `real`. Departure: Q sees standardised observations, so we also keep
+            # their running mean and spread, as we do for the rewards.
             buffer.add(obs, action, reward, next_obs, term, envs.real)
             buffer.update_statistics(q.normalize, q.units)
 
             # Each environment took a step, so we check the schedules once for each.
-            for t in range(steps_before + 1, envs.steps + 1):
-                if t > args.learning_starts and t % args.train_frequency == 0:
+            for step in range(steps_before + 1, envs.steps + 1):
+                if step > args.learning_starts and step % args.train_frequency == 0:
                     # 3. Sample a minibatch uniformly.
                     batch = sample_n_steps(buffer, args)
 
                     # 4. y = r + γ(1−term)·max_a′ Q̄(s′, a′). Over n steps, r stands for the sum
-                    # Σ_{k<n} γᵏ r_{t+k}, s′ for s_{t+n}, and γ becomes γⁿ.
+                    # Σ_{k<n} γᵏ r_{t+k}, s′ for s_{t+n}, and γ becomes γⁿ. The later rewards came
+                    # from an older policy, which biases y a little.
                     future = next_value(q, q_bar, batch.next_obs, args.double_q)
                     y = batch.reward + args.gamma**batch.n * (1 - batch.term) * future
 
@@ -138,7 +140,7 @@ def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0
                     loss, value = optimizer.descend(td_loss, q, batch, y, args.loss)
 
                 # 6. Every C steps, Q̄ ← Q.
-                if t % args.target_network_frequency == 0:
+                if step % args.target_network_frequency == 0:
                     q_bar.load_state_dict(q.state_dict())
 
             if loss is not None and report_due(envs, every=500):
@@ -171,13 +173,13 @@ def next_value(q: QNetwork, q_bar: QNetwork, next_obs: Tensor, double_q: bool) -
 
 
 def td_loss(q: QNetwork, batch: Transitions, y: Tensor, kind: str) -> tuple[Tensor, Tensor]:
-    """Return the loss and Q(s, a). The loss is ½δ², which Huber's makes linear beyond |δ| = 1.
+    """Return the loss ½δ², where δ is y − Q(s, a) over a typical TD error; and Q(s, a).
 
-    Departure: Huber's is not the default, because where errors far exceed 1 it fits the median
-    target rather than the mean, and so overlooks rare disasters.
+    Huber's loss is linear beyond |δ| = 1. Departure: it is not the default, because where errors
+    are large it fits the median target rather than the mean, and so overlooks rare disasters.
     """
     value = q(batch.obs).gather(1, batch.action[:, None]).squeeze(1)
-    delta = (y - value) / q.units.unit  # The unit is the size of a typical TD error.
+    delta = (y - value) / q.units.unit
     if kind == "huber":
         return nn.functional.huber_loss(delta, torch.zeros_like(delta)), value
     return delta.square().mean() / 2, value
@@ -266,10 +268,10 @@ def mlp(
 class Layers(nn.Sequential):
     """With --bfloat16, all layers but the last train in bfloat16. The weights stay float32."""
 
-    coarse = False
+    use_bfloat16 = False
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (Layers.coarse and self.training):
+        if not (Layers.use_bfloat16 and self.training):
             return super().forward(x)
         *inner, last = self
         with torch.autocast(x.device.type, torch.bfloat16):
@@ -314,7 +316,10 @@ class Normalizer(nn.Module):
 
 
 class Encoder(Normalizer):
-    """Standardises observations, and passes a picture among them through convolutions."""
+    """Standardises observations, and passes a picture among them through convolutions.
+
+    A picture has bytes or flags, and two neighbouring axes of at least 7. The others are channels.
+    """
 
     def __init__(self, space: gym.Space) -> None:
         super().__init__(space)
@@ -427,6 +432,7 @@ class Choices:
         if self.sizes is None:
             return scores
         parts = scores.movedim(-1, 0).split(self.sizes.ravel().tolist())
+        # Parts with fewer choices are padded with −∞, which has probability 0.
         rows = nn.utils.rnn.pad_sequence(list(parts), batch_first=True, padding_value=-math.inf)
         return rows.movedim((0, 1), (-2, -1)).unflatten(-2, self.sizes.shape)
 
@@ -438,7 +444,7 @@ class RewardUnits(nn.Module):
         super().__init__()
         self.gamma, self.seen = gamma, Normalizer(Box(-np.inf, np.inf, [2], np.float64))
         self.scale = scale  # An output of 1 stands for this many units.
-        self.only_reward: float | None = None  # While all rewards are equal, the unit is a guess.
+        self.only_reward: float | None = math.nan  # While all are equal, the unit is a guess.
         self.center, self.unit = nn.Buffer(torch.tensor(0.0)), nn.Buffer(torch.tensor(1.0))
 
     def update(self, reward: np.ndarray, term: np.ndarray) -> None:
@@ -446,13 +452,14 @@ class RewardUnits(nn.Module):
         self.seen.update(self.seen.tensor(np.stack([reward, term], axis=1)))
         (mean, ending), variance = self.seen.mean.tolist(), self.seen.var[0].item()
         center = guess_value(mean, variance, ending, self.gamma)
+        # `ending` is the share of steps that truly end, and each loses the whole guessed value.
         error = mean**2 if center == 0 else ending * center**2
         self.only_reward = None if variance else mean
         self.center.fill_(center)
         self.unit.fill_(math.sqrt(variance + error) or abs(mean) or 1)
 
     def is_surprised(self, reward: Any) -> bool:
-        """Whether these rewards give the first hint of a unit, which must then be used at once."""
+        """Whether a reward is the first to differ from the rest, so that the unit is due now."""
         return self.only_reward is not None and bool((reward != self.only_reward).any())
 
     def forward(self, x: Tensor) -> Tensor:
@@ -469,7 +476,7 @@ def guess_value(mean: float, variance: float, ending: float, gamma: float) -> fl
 
 
 class Adam:
-    """Adam through torch's own kernel. Its class takes a second to import, and is slow to call."""
+    """Adam, through torch's kernel. `torch.optim.Adam` takes a second to import, and is slower."""
 
     def __init__(self, *models: Any, eps: float = 1e-12, max_norm: float | None = None) -> None:
         self.weights = [w for m in models for w in ([m] if torch.is_tensor(m) else m.parameters())]
@@ -498,7 +505,7 @@ class Adam:
     @torch.no_grad()
     def step(self, grads: list[Tensor]) -> None:
         state: Any = self.means, self.squares, [], [self.count.add_(1)] * len(grads)
-        torch._fused_adam_(self.weights, grads, *state, lr=self.rate, **self.options)
+        _fused_adam_(self.weights, grads, *state, lr=self.rate, **self.options)
 
     def check(self, step: int) -> None:
         check_finite(step, network=nn.utils.parameters_to_vector(self.weights).sum().item())
@@ -512,7 +519,7 @@ class ReplayBuffer:
 
     def __init__(self, args: Args, envs: Monitor) -> None:
         self.stride, self.rng = envs.num_envs, np.random.default_rng(args.seed)
-        capacity = min(args.buffer_size, args.total_timesteps)
+        capacity = min(args.buffer_size, 2 * args.total_timesteps)  # Resets take places too.
         self.size = (max(capacity // self.stride, 1) + 1) * self.stride  # The last s′ needs room.
         self.count = self.shown = 0  # The steps ever added, and those that the statistics know.
         space = envs.single_action_space
@@ -605,7 +612,7 @@ def set_up_torch(args: Args) -> None:
     torch.manual_seed(seed_globals(args, "weights"))
     torch.set_num_threads(getattr(args, "threads", 1))  # Small networks lose time to threads.
     torch.empty(8_000_000)  # Once Linux's allocator has freed this much, it reuses large blocks.
-    Layers.coarse = args.bfloat16
+    Layers.use_bfloat16 = args.bfloat16
 
 
 def load_function(name: str) -> Callable:
@@ -925,7 +932,7 @@ def run(script: str, args: Args, reports: Reports, total: int, judge: Callable) 
     """Train into a run folder, and then `judge` the final policy on fresh episodes."""
     policy, folder, summary = follow(script, args, reports, total, save_policy)
     with open_envs(args, episodes=args.eval_episodes) as envs:
-        returns = judge(policy, envs, args.eval_episodes)
+        returns = judge(policy.eval(), envs, args.eval_episodes)
     finish(folder, summary, returns, policy.greedy, envs)
 
 

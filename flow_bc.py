@@ -57,7 +57,7 @@ import numpy as np
 import torch
 import tyro
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple, flatdim
-from torch import Tensor, nn
+from torch import Tensor, _fused_adam_, nn
 
 
 @dataclass
@@ -246,10 +246,10 @@ def mlp(
 class Layers(nn.Sequential):
     """With --bfloat16, all layers but the last train in bfloat16. The weights stay float32."""
 
-    coarse = False
+    use_bfloat16 = False
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (Layers.coarse and self.training):
+        if not (Layers.use_bfloat16 and self.training):
             return super().forward(x)
         *inner, last = self
         with torch.autocast(x.device.type, torch.bfloat16):
@@ -367,12 +367,13 @@ class Choices:
         if self.sizes is None:
             return scores
         parts = scores.movedim(-1, 0).split(self.sizes.ravel().tolist())
+        # Parts with fewer choices are padded with −∞, which has probability 0.
         rows = nn.utils.rnn.pad_sequence(list(parts), batch_first=True, padding_value=-math.inf)
         return rows.movedim((0, 1), (-2, -1)).unflatten(-2, self.sizes.shape)
 
 
 class Adam:
-    """Adam through torch's own kernel. Its class takes a second to import, and is slow to call."""
+    """Adam, through torch's kernel. `torch.optim.Adam` takes a second to import, and is slower."""
 
     def __init__(self, *models: Any, eps: float = 1e-12, max_norm: float | None = None) -> None:
         self.weights = [w for m in models for w in ([m] if torch.is_tensor(m) else m.parameters())]
@@ -401,7 +402,7 @@ class Adam:
     @torch.no_grad()
     def step(self, grads: list[Tensor]) -> None:
         state: Any = self.means, self.squares, [], [self.count.add_(1)] * len(grads)
-        torch._fused_adam_(self.weights, grads, *state, lr=self.rate, **self.options)
+        _fused_adam_(self.weights, grads, *state, lr=self.rate, **self.options)
 
     def check(self, step: int) -> None:
         check_finite(step, network=nn.utils.parameters_to_vector(self.weights).sum().item())
@@ -636,7 +637,7 @@ def set_up_torch(args: Args) -> None:
     torch.manual_seed(seed_globals(args, "weights"))
     torch.set_num_threads(getattr(args, "threads", 1))  # Small networks lose time to threads.
     torch.empty(8_000_000)  # Once Linux's allocator has freed this much, it reuses large blocks.
-    Layers.coarse = args.bfloat16
+    Layers.use_bfloat16 = args.bfloat16
 
 
 def load_function(name: str) -> Callable:
@@ -967,7 +968,7 @@ def run(script: str, args: Args, reports: Reports, total: int, judge: Callable) 
     """Train into a run folder, and then `judge` the final policy on fresh episodes."""
     policy, folder, summary = follow(script, args, reports, total, save_policy)
     with open_envs(args, episodes=args.eval_episodes) as envs:
-        returns = judge(policy, envs, args.eval_episodes)
+        returns = judge(policy.eval(), envs, args.eval_episodes)
     finish(folder, summary, returns, policy.greedy, envs)
 
 

@@ -55,7 +55,7 @@ import numpy as np
 import torch
 import tyro
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple, flatdim
-from torch import Tensor, nn
+from torch import Tensor, _fused_adam_, nn
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Args:
     num_critics: int = 2  # the smallest of their values is used
     tau: float = 0.05  # how far the target critics move toward the critics in each update
     estimator: Literal["reparameterized", "log-derivative"] = "reparameterized"  # of step 4
-    noise_correlation: float = 0.0  # between one step's acting noise and the next, to explore far
+    noise_correlation: float = 0.0  # how much each step's noise is like the last; more explores far
     gamma: float = 0.99  # discount
     buffer_size: int = 1_000_000  # most steps to keep
     batch_size: int = 128  # transitions per update
@@ -77,7 +77,7 @@ class Args:
     learning_rate: float = 5e-3  # Adam's first step size; it decays linearly to 0
     total_timesteps: int = 7000  # most environment steps to take
     hidden: tuple[int, ...] = (64, 64)  # widths of the hidden layers
-    value_scale: float = 3.0  # units of Q per network output; a unit is a typical TD error
+    value_scale: float = 3.0  # a network output of 1 stands for this many typical TD errors
     env_id: str = "Pendulum-v1"  # a Gymnasium id, or module:Name-v0 for your own
     env_kwargs: Any = "{}"  # keywords for gym.make, as JSON; in Python a dict serves too
     wrappers: tuple[str, ...] = ()  # module:callable names, which wrap each environment in turn
@@ -106,6 +106,7 @@ def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0
         optimizers = Adam(policy), Adam(critics), Adam(log_alpha)
         policy_optimizer, critic_optimizer, alpha_optimizer = optimizers
         alpha_optimizer.rate.fill_(args.learning_rate)  # It stays, as α must keep up to the end.
+        entropy_goal = -flatdim(envs.single_action_space)
         buffer, noise, loss = ReplayBuffer(args, envs), acting_noise(args, envs), None
         models = dict(policy=policy, critics=critics, targets=targets, log_alpha=log_alpha)
         # The run starts at step 0, unless a tool restores this state from a checkpoint.
@@ -117,15 +118,16 @@ def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0
             obs, steps_before = envs.obs, envs.steps
 
             # 1. Act, and store the transition. Gymnasium spends a step on resetting after each
-            # episode, and that step is not `real`.
+            # episode, and that step is not `real`. The noise is the ε of a = tanh(μ + σ·ε).
             action = policy.choose(obs, next(noise))
             next_obs, reward, term, _, _ = envs.step(policy.to_env(action))
             buffer.add(obs, action, reward, next_obs, term, envs.real)
+            # Departure: the networks see standardised observations, so we track their statistics.
             buffer.update_statistics(policy.normalize, critics.units)
 
             # Each environment took a step, so we check the schedule once for each.
-            for t in range(steps_before + 1, envs.steps + 1):
-                if t <= args.learning_starts or t % args.train_frequency:
+            for step in range(steps_before + 1, envs.steps + 1):
+                if step <= args.learning_starts or step % args.train_frequency:
                     continue
                 alpha = log_alpha.detach().exp() * critics.units.unit
 
@@ -137,6 +139,7 @@ def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0
                 loss, q = critic_optimizer.descend(critic_loss, critics, batch, y)
 
                 # 4. ∇J ≈ mean ∇(min Q(s, a) − α log π(a|s)), which is minus this loss's gradient.
+                # We only name the loss here, and step 5 differentiates it.
                 minus_j = partial(actor_loss, policy, critics, batch.s, alpha, args.estimator)
 
                 # 5. θ ← θ + η∇J. Only the actor moves.
@@ -146,7 +149,7 @@ def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0
                 # SAC adds that α rises while the entropy is below its goal, and falls while it
                 # is above; and that Q̄ moves a share τ of the way toward Q.
                 if args.autotune:
-                    alpha_optimizer.descend(temperature_loss, log_alpha, entropy, -action.shape[1])
+                    alpha_optimizer.descend(temperature_loss, log_alpha, entropy, entropy_goal)
                 targets.networks.move_toward(critics.networks, args.tau)
 
             if loss is not None and report_due(envs, every=250):
@@ -231,7 +234,7 @@ class SquashedPolicy(nn.Module):
     def forward(self, s: Tensor) -> tuple[Tensor, Tensor]:
         """μ and σ, each [B, actions], for observations that are already standardised."""
         mean, log_std = self.net(s).chunk(2, dim=-1)
-        return mean, log_std.clamp(-10, 2).exp()
+        return mean, log_std.clamp(-10, 2).exp()  # The clamp keeps σ from vanishing or exploding.
 
     @torch.inference_mode()
     def choose(self, obs: Any, epsilon: Tensor | float | None = None) -> np.ndarray:
@@ -300,10 +303,10 @@ class Ensemble(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = x.expand(len(self.layers[0][0]), -1, -1)
         for weight, bias in self.layers[:-1]:
-            if Layers.coarse:
+            if Layers.use_bfloat16:
                 x, weight, bias = x.bfloat16(), weight.bfloat16(), bias.bfloat16()
             x = torch.baddbmm(bias, x, weight).relu_()
-        weight, bias = self.layers[-1]
+        weight, bias = self.layers[-1]  # With one output, this layer is a weighted sum.
         return (x * weight.mT).sum(-1) + bias[:, 0]
 
     @torch.no_grad()
@@ -354,10 +357,10 @@ def mlp(
 class Layers(nn.Sequential):
     """With --bfloat16, all layers but the last train in bfloat16. The weights stay float32."""
 
-    coarse = False
+    use_bfloat16 = False
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (Layers.coarse and self.training):
+        if not (Layers.use_bfloat16 and self.training):
             return super().forward(x)
         *inner, last = self
         with torch.autocast(x.device.type, torch.bfloat16):
@@ -460,7 +463,7 @@ class RewardUnits(nn.Module):
         super().__init__()
         self.gamma, self.seen = gamma, Normalizer(Box(-np.inf, np.inf, [2], np.float64))
         self.scale = scale  # An output of 1 stands for this many units.
-        self.only_reward: float | None = None  # While all rewards are equal, the unit is a guess.
+        self.only_reward: float | None = math.nan  # While all are equal, the unit is a guess.
         self.center, self.unit = nn.Buffer(torch.tensor(0.0)), nn.Buffer(torch.tensor(1.0))
 
     def update(self, reward: np.ndarray, term: np.ndarray) -> None:
@@ -468,13 +471,14 @@ class RewardUnits(nn.Module):
         self.seen.update(self.seen.tensor(np.stack([reward, term], axis=1)))
         (mean, ending), variance = self.seen.mean.tolist(), self.seen.var[0].item()
         center = guess_value(mean, variance, ending, self.gamma)
+        # `ending` is the share of steps that truly end, and each loses the whole guessed value.
         error = mean**2 if center == 0 else ending * center**2
         self.only_reward = None if variance else mean
         self.center.fill_(center)
         self.unit.fill_(math.sqrt(variance + error) or abs(mean) or 1)
 
     def is_surprised(self, reward: Any) -> bool:
-        """Whether these rewards give the first hint of a unit, which must then be used at once."""
+        """Whether a reward is the first to differ from the rest, so that the unit is due now."""
         return self.only_reward is not None and bool((reward != self.only_reward).any())
 
     def forward(self, x: Tensor) -> Tensor:
@@ -491,7 +495,7 @@ def guess_value(mean: float, variance: float, ending: float, gamma: float) -> fl
 
 
 class Adam:
-    """Adam through torch's own kernel. Its class takes a second to import, and is slow to call."""
+    """Adam, through torch's kernel. `torch.optim.Adam` takes a second to import, and is slower."""
 
     def __init__(self, *models: Any, eps: float = 1e-12, max_norm: float | None = None) -> None:
         self.weights = [w for m in models for w in ([m] if torch.is_tensor(m) else m.parameters())]
@@ -520,7 +524,7 @@ class Adam:
     @torch.no_grad()
     def step(self, grads: list[Tensor]) -> None:
         state: Any = self.means, self.squares, [], [self.count.add_(1)] * len(grads)
-        torch._fused_adam_(self.weights, grads, *state, lr=self.rate, **self.options)
+        _fused_adam_(self.weights, grads, *state, lr=self.rate, **self.options)
 
     def check(self, step: int) -> None:
         check_finite(step, network=nn.utils.parameters_to_vector(self.weights).sum().item())
@@ -534,7 +538,7 @@ class ReplayBuffer:
 
     def __init__(self, args: Args, envs: Monitor) -> None:
         self.stride, self.rng = envs.num_envs, np.random.default_rng(args.seed)
-        capacity = min(args.buffer_size, args.total_timesteps)
+        capacity = min(args.buffer_size, 2 * args.total_timesteps)  # Resets take places too.
         self.size = (max(capacity // self.stride, 1) + 1) * self.stride  # The last s′ needs room.
         self.count = self.shown = 0  # The steps ever added, and those that the statistics know.
         space = envs.single_action_space
@@ -627,7 +631,7 @@ def set_up_torch(args: Args) -> None:
     torch.manual_seed(seed_globals(args, "weights"))
     torch.set_num_threads(getattr(args, "threads", 1))  # Small networks lose time to threads.
     torch.empty(8_000_000)  # Once Linux's allocator has freed this much, it reuses large blocks.
-    Layers.coarse = args.bfloat16
+    Layers.use_bfloat16 = args.bfloat16
 
 
 def load_function(name: str) -> Callable:
@@ -947,7 +951,7 @@ def run(script: str, args: Args, reports: Reports, total: int, judge: Callable) 
     """Train into a run folder, and then `judge` the final policy on fresh episodes."""
     policy, folder, summary = follow(script, args, reports, total, save_policy)
     with open_envs(args, episodes=args.eval_episodes) as envs:
-        returns = judge(policy, envs, args.eval_episodes)
+        returns = judge(policy.eval(), envs, args.eval_episodes)
     finish(folder, summary, returns, policy.greedy, envs)
 
 

@@ -40,6 +40,8 @@ def driver(picture: np.ndarray) -> np.ndarray:
     near = np.nonzero(road[52:, 24:72])[1] if road[52:, 24:72].any() else np.nonzero(road)[1] - 24
     steer = np.clip((near.mean() - 23.5) / 20, -1, 1) if len(near) else 0.0
     speed = picture[84:, 13, 0].sum() / 255  # The height of the white bar under the picture.
-    haste = 1.7 + 2.6 * road[20:52, 46:50].mean() - speed
-    gas = np.clip(haste, 0, 0.4) * max(0.1, 1 - 3 * abs(steer))  # Gas in a bend spins the car.
-    return np.array([steer, gas, np.clip(-haste / 3, 0, 0.6)], np.float32)
+    wanted = 1.7 + 2.6 * road[20:52, 46:50].mean()  # It grows with the road straight ahead.
+    gas = np.clip(wanted - speed, 0, 0.4) * max(
+        0.1, 1 - 3 * abs(steer)
+    )  # Gas in a bend spins the car.
+    return np.array([steer, gas, np.clip((speed - wanted) / 3, 0, 0.6)], np.float32)

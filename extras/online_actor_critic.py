@@ -51,7 +51,7 @@ import numpy as np
 import torch
 import tyro
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple, flatdim
-from torch import Tensor, nn
+from torch import Tensor, _fused_adam_, nn
 from torch.distributions import Categorical, Distribution, Independent, Normal
 
 
@@ -224,10 +224,10 @@ def mlp(
 class Layers(nn.Sequential):
     """With --bfloat16, all layers but the last train in bfloat16. The weights stay float32."""
 
-    coarse = False
+    use_bfloat16 = False
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (Layers.coarse and self.training):
+        if not (Layers.use_bfloat16 and self.training):
             return super().forward(x)
         *inner, last = self
         with torch.autocast(x.device.type, torch.bfloat16):
@@ -345,6 +345,7 @@ class Choices:
         if self.sizes is None:
             return scores
         parts = scores.movedim(-1, 0).split(self.sizes.ravel().tolist())
+        # Parts with fewer choices are padded with −∞, which has probability 0.
         rows = nn.utils.rnn.pad_sequence(list(parts), batch_first=True, padding_value=-math.inf)
         return rows.movedim((0, 1), (-2, -1)).unflatten(-2, self.sizes.shape)
 
@@ -386,7 +387,7 @@ class RewardUnits(nn.Module):
         super().__init__()
         self.gamma, self.seen = gamma, Normalizer(Box(-np.inf, np.inf, [2], np.float64))
         self.scale = scale  # An output of 1 stands for this many units.
-        self.only_reward: float | None = None  # While all rewards are equal, the unit is a guess.
+        self.only_reward: float | None = math.nan  # While all are equal, the unit is a guess.
         self.center, self.unit = nn.Buffer(torch.tensor(0.0)), nn.Buffer(torch.tensor(1.0))
 
     def update(self, reward: np.ndarray, term: np.ndarray) -> None:
@@ -394,13 +395,14 @@ class RewardUnits(nn.Module):
         self.seen.update(self.seen.tensor(np.stack([reward, term], axis=1)))
         (mean, ending), variance = self.seen.mean.tolist(), self.seen.var[0].item()
         center = guess_value(mean, variance, ending, self.gamma)
+        # `ending` is the share of steps that truly end, and each loses the whole guessed value.
         error = mean**2 if center == 0 else ending * center**2
         self.only_reward = None if variance else mean
         self.center.fill_(center)
         self.unit.fill_(math.sqrt(variance + error) or abs(mean) or 1)
 
     def is_surprised(self, reward: Any) -> bool:
-        """Whether these rewards give the first hint of a unit, which must then be used at once."""
+        """Whether a reward is the first to differ from the rest, so that the unit is due now."""
         return self.only_reward is not None and bool((reward != self.only_reward).any())
 
     def forward(self, x: Tensor) -> Tensor:
@@ -417,7 +419,7 @@ def guess_value(mean: float, variance: float, ending: float, gamma: float) -> fl
 
 
 class Adam:
-    """Adam through torch's own kernel. Its class takes a second to import, and is slow to call."""
+    """Adam, through torch's kernel. `torch.optim.Adam` takes a second to import, and is slower."""
 
     def __init__(self, *models: Any, eps: float = 1e-12, max_norm: float | None = None) -> None:
         self.weights = [w for m in models for w in ([m] if torch.is_tensor(m) else m.parameters())]
@@ -446,7 +448,7 @@ class Adam:
     @torch.no_grad()
     def step(self, grads: list[Tensor]) -> None:
         state: Any = self.means, self.squares, [], [self.count.add_(1)] * len(grads)
-        torch._fused_adam_(self.weights, grads, *state, lr=self.rate, **self.options)
+        _fused_adam_(self.weights, grads, *state, lr=self.rate, **self.options)
 
     def check(self, step: int) -> None:
         check_finite(step, network=nn.utils.parameters_to_vector(self.weights).sum().item())
@@ -499,7 +501,7 @@ def set_up_torch(args: Args) -> None:
     torch.manual_seed(seed_globals(args, "weights"))
     torch.set_num_threads(getattr(args, "threads", 1))  # Small networks lose time to threads.
     torch.empty(8_000_000)  # Once Linux's allocator has freed this much, it reuses large blocks.
-    Layers.coarse = args.bfloat16
+    Layers.use_bfloat16 = args.bfloat16
 
 
 def load_function(name: str) -> Callable:
@@ -819,7 +821,7 @@ def run(script: str, args: Args, reports: Reports, total: int, judge: Callable) 
     """Train into a run folder, and then `judge` the final policy on fresh episodes."""
     policy, folder, summary = follow(script, args, reports, total, save_policy)
     with open_envs(args, episodes=args.eval_episodes) as envs:
-        returns = judge(policy, envs, args.eval_episodes)
+        returns = judge(policy.eval(), envs, args.eval_episodes)
     finish(folder, summary, returns, policy.greedy, envs)
 
 

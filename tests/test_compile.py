@@ -19,7 +19,10 @@ from support import (
     toy,
 )
 
+from tools import compiling
 from tools.policies import load_policy
+from tools.runs import source_digest
+from tools.scripts import load_file, script_path
 from tools.tracing import Record, tensors_in
 
 BRIEF = {
@@ -53,16 +56,36 @@ def test_compiled_steps_with_the_same_noise_give_the_same_weights(name, monkeypa
     assert len(calls) >= 9
 
 
+def test_the_scripts_that_are_compiled_without_checks_are_todays():
+    assert {name: source_digest(script_path(name)) for name in BRIEF} == compiling.STEADY
+
+
+@pytest.mark.parametrize(
+    "rare", [{}, dict(weight_decay=0.3), dict(amsgrad=True), dict(maximize=True)]
+)
+def test_the_formula_for_adam_is_torchs_kernel(rare):
+    options = dict(beta1=0.9, beta2=0.5, eps=0.01, weight_decay=0, amsgrad=False, maximize=False)
+    results = []
+    for step in (torch._fused_adam_, compiling.adam_formula):
+        torch.manual_seed(0)
+        weights, means, squares, peaks = ([x] for x in torch.rand(4, 20))
+        for count in torch.arange(1.0, 6):
+            state = means, squares, peaks if "amsgrad" in rare else [], [count]
+            step(weights, [torch.randn(20)], *state, lr=torch.tensor(0.1), **options | rare)
+        results.append(weights)
+    torch.testing.assert_close(*results)
+
+
 def test_masks_and_multidiscrete_actions_compile():
     task = toy("ppo", "Jobs", act="multi") | {"wrappers": "chalkrl.tools.wrappers:ActionMask"}
     assert_compiles_alike("ppo", **short("ppo", **task, total_timesteps=600))
 
 
-def test_an_edited_script_may_change_a_setting_as_it_runs():
+def test_an_edited_script_keeps_its_own_optimiser_and_may_change_a_setting_as_it_runs():
     step = "        # 2. Maximise Σ log π(a|o), on"
     change = f"        policy.sign = 1 if step < 5 else -1\n{step}"
     loss = "return -policy(obs)", "return -policy.sign * policy(obs)"
-    edited_copy("bc", "mine.py", step, change, *loss)
+    edited_copy("bc", "mine.py", step, change, *loss, "weight_decay=0,", "weight_decay=0.5,")
     assert_compiles_alike("mine.py", **short("bc", num_updates=10))
 
 
@@ -70,6 +93,14 @@ def test_a_compiled_warm_start_holds_the_policy_and_then_lets_it_go():
     saved_run("bc", "clone")
     settings = short("ppo", total_timesteps=1400, num_minibatches=2, learning_rate=3e-3)
     assert_compiles_alike("ppo", "--init-from", "clone", **settings)
+
+
+def test_a_policy_can_be_saved_before_it_has_trained_as_after_resuming_at_the_end():
+    ppo = load_file(script_path("ppo"))
+    args = ppo.Args()
+    compiling.compile_script(ppo, args)
+    ppo.save_policy(Path(), ppo.Policy(ppo.spaces(args), args))
+    assert len(torch.load("policy.pt", weights_only=True).probe) == 3
 
 
 def test_without_a_compiler_there_is_one_line(monkeypatch):

@@ -223,3 +223,10 @@ def test_an_actor_takes_the_environments_own_batches_and_flat_ones(name, obs):
 def test_a_train_that_is_left_open_ends_quietly_with_its_program():
     program = "import ppo; reports = ppo.train(ppo.Args()); next(reports)"
     assert start([sys.executable, "-c", program]).communicate() == ("", "")
+
+
+def test_resets_do_not_push_transitions_out_of_a_buffer_that_has_room():
+    dqn, state = load_script("dqn"), {}
+    args = dqn.Args(**short("dqn", **toy("dqn", "Cue")))
+    *_, (_, last) = dqn.train(args, checkpoint=lambda **named: state.update(named) or 0)
+    assert state["buffer"].real.sum() == last["step"] < state["buffer"].count

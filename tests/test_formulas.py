@@ -261,9 +261,9 @@ def test_sac_stripped_of_its_additions_is_the_five_step_actor_critic(monkeypatch
     spy(sac.SquashedPolicy, "__init__", lambda args, _: made.update(policy=args[0]))
     spy(sac.ReplayBuffer, "draw", lambda args, i: batches.append((args[0], i)))
     spy(torch, "randn_like", lambda _, noise: noises.append(noise))
-    adam = sac.adam
+    step = sac.Adam.step
 
-    def check(weights, grads, *state, **options):
+    def check(optimizer, grads):
         q, policy, (buffer, i) = made["q"], made["policy"], batches[-1]
         obs, a, r, term = (
             torch.tensor(x[i % buffer.size])
@@ -280,11 +280,11 @@ def test_sac_stripped_of_its_additions_is_the_five_step_actor_critic(monkeypatch
             board = (error**2).mean() if fitting else -fresh.mean() / unit
         moved, still = (q, policy) if fitting else (policy, q)
         expected, before = torch.autograd.grad(board, list(moved.parameters())), vector(still)
-        adam(weights, grads, *state, **options)
+        step(optimizer, grads)
         torch.testing.assert_close(grads, list(expected))
         checked.append(vector(still).equal(before))
 
-    monkeypatch.setattr(sac, "adam", check)
+    monkeypatch.setattr(sac.Adam, "step", check)
     five_steps = dict(alpha=0, autotune=False, num_critics=1, tau=1, gamma=0.9)
     for kind in ("Walk", "StayOrQuit"):
         trained(

@@ -11,11 +11,20 @@ from torch._inductor import cpp_builder
 from torch.utils._pytree import tree_map_only
 
 from . import RunError
-from .scripts import script_path
+from .runs import source_digest
 from .tracing import Record
 
-# These scripts keep their batches one size, and change nothing but tensors from step to step.
-STEADY = "ppo", "a2c_gae", "dqn", "sac", "bc", "dagger", "flow_bc"
+# The digests of our scripts that keep their batches one size, and change nothing but tensors from
+# step to step. An edit, even in a checkout, gives another digest and so takes the careful route.
+STEADY = {
+    "ppo": "35bc53a0b480e2f46ca5ccdf2142164da156373c39dca5fd2448bbc31ccc433e",
+    "a2c_gae": "bb63ed46c1ae5816791bf5e89663cc4d0568934eac2250f2e44e040d0f623e95",
+    "dqn": "301fae85ad1f3f69cb4ba8c4e7223f77ef4954f912a9fcecd3da47e221e12d03",
+    "sac": "d76f4a03883b8bc530a266d24972388dec5ef615c90c4d65a0fe44cc06666e2a",
+    "bc": "6fc4217949ce73992bca8b68fe167b920eb0a6a850aae6fb10623856d4ec5d72",
+    "dagger": "e78760ead2a0d933a9cc9bab810aaea499d31c5f4c738d8842064464f3337fe4",
+    "flow_bc": "54981d472852e8036895e410b2163a7c452bc60a8356c4a658982a84fccf0ae7",
+}
 TARGETS = "next_value", "td_target"
 ACTING = "choose", "epsilon_greedy_action"
 # With `fallback_random`, compiled code draws the same noise as plain code does.
@@ -27,18 +36,17 @@ def compile_script(script: Any, args: Any) -> None:
     """Replace the functions that the loop spends its time in. Each compiles at its first call."""
     require_compiler()
     torch._dynamo.config.trace_autograd_ops = True
-    text = Path(script.__file__).read_bytes()
     if args.device == "cuda":
         compiled = as_cuda_graph
         pin_state(script.Adam)
-    elif any(text == script_path(name).read_bytes() for name in STEADY):
+    elif source_digest(Path(script.__file__)) in STEADY.values():
         compiled = as_record
         if hasattr(args, "total_timesteps"):
             compile_acting(script)
     else:
         compiled = as_checked
 
-    script.Adam.step = adam_step
+    script._fused_adam_ = adam_formula
     descend, of_each = detaching(script.Adam.descend), dict[Any, Callable]()
 
     def descend_compiled(optimizer: Any, *inputs: Any) -> Any:
@@ -110,9 +118,9 @@ def compile_acting(script: Any) -> None:
     def act(model: Any, obs: Any, *rest: Any) -> Any:
         rows = to_tensor(model.normalize, obs)
         kind = model, rows.shape, rows.dtype, *map(type, rest)
-        if not first:
+        if not first and bool not in kind:  # Training never passes `greedy`.
             first.append(kind)
-        if kind != first[0]:
+        if kind not in first:
             return plain(model, rows, *rest)
         return fast(model, rows, *map(torch.as_tensor, rest))  # DQN's ε must not become a constant.
 
@@ -129,13 +137,17 @@ def detaching(plain: Callable) -> Callable:
     return descend
 
 
-@torch.no_grad()
-def adam_step(self: Any, grads: list[Tensor]) -> None:
-    """The step of the scripts' Adam as a formula, which the compiler merges with the gradients."""
-    beta1, beta2, eps = (self.options[name] for name in ("beta1", "beta2", "eps"))
-    count = self.count.add_(1).double()
-    rate, root = (self.rate / (1 - beta1**count)).float(), (1 - beta2**count).sqrt().float()
-    for weight, grad, mean, square in zip(self.weights, grads, self.means, self.squares):
+def adam_formula(
+    *state: list[Tensor], lr: Tensor, beta1: float, beta2: float, eps: float, **rare: Any
+) -> None:
+    """What torch's kernel for Adam does, as a formula that is compiled with the gradients."""
+    weights, grads, means, squares, peaks, counts = state
+    count = counts[0].double()
+    rate, root = (lr / (1 - beta1**count)).float(), (1 - beta2**count).sqrt().float()
+    for i, (weight, grad, mean, square) in enumerate(zip(weights, grads, means, squares)):
+        grad = -grad if rare["maximize"] else grad
+        grad = grad + rare["weight_decay"] * weight if rare["weight_decay"] else grad
         mean.lerp_(grad, 1 - beta1)
         square.lerp_(grad * grad, 1 - beta2)
+        square = peaks[i].clamp_(min=square) if rare["amsgrad"] else square
         weight.sub_(rate * mean / (square.sqrt() / root + eps))

@@ -70,7 +70,7 @@ class WarmStart:
         if {"critic", "critics"} & state.keys():
             self.waits = min(CRITIC_STEPS, self.args.total_timesteps // 5)
             moves = torch.zeros((), device=self.args.device)  # A tensor, so that --compile sees it.
-            self.hold_still(set(policy.parameters()), moves)
+            self.hold_still({*policy.parameters(), state.get("log_alpha")}, moves)
             anneal = self.script.Adam.anneal
 
             def anneal_gently(optimizer: Any, rate: float, progress: float) -> None:
@@ -81,7 +81,7 @@ class WarmStart:
 
             self.script.Adam.anneal = anneal_gently
 
-    def hold_still(self, held: set[torch.Tensor], moves: torch.Tensor) -> None:
+    def hold_still(self, held: set[Any], moves: torch.Tensor) -> None:
         """The gradients of these weights count as 0 for as long as `moves` is 0."""
         step = self.script.Adam.step
 

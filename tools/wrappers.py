@@ -94,7 +94,8 @@ class CarRacing(gym.Wrapper):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         self.env.reset(seed=seed, options=options)
         self.owed = 0.0  # The score includes what those first frames earn.
-        obs, self.owed, _, _, info = self.hold(np.zeros_like(self.action_space.sample())[()], 48)
+        nothing = np.zeros_like(self.action_space.sample())[()]  # It is a vector or a number.
+        obs, self.owed, _, _, info = self.hold(nothing, 48)  # The camera zooms in for this long.
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
