@@ -291,7 +291,7 @@ class Ensemble(nn.Module):
 
     def __init__(self, count: int, sizes: list[int]) -> None:
         super().__init__()
-        self.layers = []  # A plain list, because a ParameterList is slow to read.
+        self.layers: list[tuple[Tensor, Tensor]] = []  # A ParameterList is slow to read.
         for i, (fan_in, fan_out) in enumerate(itertools.pairwise(sizes)):
             bound = fan_in**-0.5  # This is how nn.Linear starts.
             weight = nn.Parameter(torch.empty(count, fan_in, fan_out).uniform_(-bound, bound))

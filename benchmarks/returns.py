@@ -69,7 +69,7 @@ class Returns:
             raise RunError("some runs failed; the same command tries them again")
         runs = {recipe: [Run.open(job.folder) for job in group] for recipe, group in jobs.items()}
         write_table(self.out / "returns.md", "Returns", (row(*each) for each in runs.items()))
-        curves = {recipe: group for recipe, group in runs.items() if "$" not in recipe.command}
+        curves = {r: group for r, group in runs.items() if "total_timesteps" in group[0].args}
         draw(self.out / "returns.png", curves)
 
     def jobs(self, recipe: Recipe) -> list[Job]:

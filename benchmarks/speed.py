@@ -1,5 +1,6 @@
 """Run us and the peers in turn, and print the tables."""
 
+import itertools
 import json
 import math
 import os
@@ -50,6 +51,9 @@ class Speed:
     peers: Path = Path(".venv-peers")  # holds the environments that `make peers` creates
     measures: tuple[Measure, ...] = get_args(Measure)  # which to take
     only: tuple[str, ...] = ()  # scripts to compare; by default all
+    widths: tuple[int, ...] = (64, 256)  # of the networks, for the steps per second
+    tasks: tuple[str, ...] = (CARTPOLE, PENDULUM, CHEETAH)  # for the steps per second
+    bfloat16: bool = False  # also time --bfloat16, which needs a CPU with those instructions
     seeds: int = 10  # for the time to the threshold
     minutes: float = 19  # what SB3 gets for Pong, which is as long as our slower recipe takes
     core: int = 0  # the one that everything runs on
@@ -122,21 +126,29 @@ class Speed:
         tasks = {"dqn": [CARTPOLE], "sac": [PENDULUM, CHEETAH]}
         scripts = "ppo", "a2c_gae", "dqn", "sac", "bc", "dagger"
         cases = [(s, task) for s in scripts for task in tasks.get(s, [CARTPOLE, CHEETAH])]
-        for case in self.among(cases):
-            for width in (64, 256):
-                settings = equal_settings(case[0], case[1], width)
-                ours = {"ours": self.trial("chalkrl", case, settings, "rate")}
-                if width > 64:
-                    coarse = {**settings, "bfloat16": True}
-                    ours["ours, bfloat16"] = self.trial("chalkrl", case, coarse, "rate")
-                theirs = {
-                    NAMES[peer]: self.trial(peer, case, in_peer_terms(case[0], settings), "rate")
-                    for peer in peers_of(case[0])
-                }
-                row: Row = {"script": case[0], "task": case[1], "width": width, **ours, **theirs}
-                for name, rate in ours.items():
-                    row[name.replace("ours", "lead")] = f"{rate / max(theirs.values()):.1f}×"
-                yield row
+        for case, width in itertools.product(self.among(cases), self.widths):
+            if case[1] not in self.tasks:
+                continue
+            settings = equal_settings(case[0], case[1], width)
+            plain, _ = self.trial("chalkrl", case, settings, "rate")
+            with tempfile.TemporaryDirectory() as empty:
+                os.environ["TORCHINDUCTOR_CACHE_DIR"] = empty
+                _, first = self.trial("chalkrl", case, settings | {"compile": True}, "rate")
+                compiled, again = self.trial("chalkrl", case, settings | {"compile": True}, "rate")
+            ours = {"ours": plain, "ours, compiled": compiled}
+            if self.bfloat16:
+                changes = {"compile": True, "bfloat16": True}
+                ours["ours, bfloat16"], _ = self.trial("chalkrl", case, settings | changes, "rate")
+            theirs = {
+                NAMES[peer]: self.trial(peer, case, in_peer_terms(case[0], settings), "rate")[0]
+                for peer in peers_of(case[0])
+            }
+            row: Row = {"script": case[0], "task": case[1], "width": width, **ours, **theirs}
+            for name, rate in ours.items():
+                row[name.replace("ours", "lead")] = f"{rate / max(theirs.values()):.1f}×"
+            saved = 1 / plain - 1 / compiled  # Seconds a step.
+            row |= {"compiling, s": first, "from the cache, s": again}
+            yield row | {"pays from step": first / saved if saved > 0 else math.inf}
 
     def defaults(self) -> Iterator[Row]:
         """Returns with every library's defaults, on tasks that ours were not tuned on"""
@@ -172,10 +184,9 @@ class Speed:
         """Steps per second on Pong, at equal settings"""
         for case in self.among((name, PONG) for name in EQUAL_PONG):
             settings = EQUAL_PONG[case[0]] | dict(hidden=[256], total_timesteps=10**7)
-            ours = self.trial(
-                "chalkrl", case, settings | {"wrappers": ["tools.wrappers:Atari"]}, "rate"
-            )
-            theirs = self.trial("sb3", case, in_peer_terms(case[0], settings), "rate")
+            wrapped = settings | {"wrappers": ["tools.wrappers:Atari"]}
+            ours, _ = self.trial("chalkrl", case, wrapped, "rate")
+            theirs, _ = self.trial("sb3", case, in_peer_terms(case[0], settings), "rate")
             yield dict(script=case[0], ours=ours, SB3=theirs, lead=f"{ours / theirs:.1f}×")
 
     def pong_zoo(self) -> Iterator[Row]:

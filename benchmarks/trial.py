@@ -63,8 +63,8 @@ def time_to_threshold(job: Job) -> Report:
 
 
 def steps_per_second(job: Job) -> Report:
-    """The rate over some seconds, once learning has started and anything to compile is compiled."""
-    first: list[tuple[int, float]] = []
+    """The rate once learning is under way, and the seconds that starting and compiling cost."""
+    first, start = list[tuple[int, float]](), time.perf_counter()
     seconds = 20 if job["env_id"] == PONG else 4
 
     def report(step: int, act: Act) -> None:
@@ -72,7 +72,8 @@ def steps_per_second(job: Job) -> Report:
         if not first and step >= job["settings"].get("learning_starts", 1000) + 100:
             first.append((step, now))
         elif first and now - first[0][1] > seconds:
-            raise Measured((step - first[0][0]) / (now - first[0][1]))
+            rate = (step - first[0][0]) / (now - first[0][1])
+            raise Measured((rate, now - start - step / rate))
 
     return report
 

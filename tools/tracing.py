@@ -95,4 +95,5 @@ def machine_code(graph: GraphModule, inputs: list[Tensor], options: dict[str, An
 
 def ends(module: GraphModule) -> tuple[int, int]:
     """The numbers of a graph's inputs and outputs."""
-    return len(module.graph.find_nodes(op="placeholder")), len(module.graph.output_node().args[0])
+    outputs: Any = module.graph.output_node().args[0]
+    return len(module.graph.find_nodes(op="placeholder")), len(outputs)
