@@ -138,7 +138,7 @@ def test_a_nan_is_named_with_its_step_and_the_saved_policy_stays(name, fault):
 @pytest.mark.parametrize("name", [name for name in ALL if name not in TABULAR])
 def test_divergence_is_named_and_never_saved(name):
     script = load_script(name)
-    step = script.adam
+    step = script._fused_adam_
 
     def ruinous(weights, *state, **options):
         step(weights, *state, **options)
@@ -149,7 +149,7 @@ def test_divergence_is_named_and_never_saved(name):
         pytest.MonkeyPatch.context() as patch,
         pytest.raises(script.RunError, match=r"diverged.* step \d+"),
     ):
-        patch.setattr(script, "adam", ruinous)
+        patch.setattr(script, "_fused_adam_", ruinous)
         saved_run(name)
     assert vector(load_policy("run")[0]).isfinite().all()
 

@@ -19,7 +19,7 @@ from support import (
     toy,
 )
 
-from tools import compiling
+from tools import compiling, products
 from tools.policies import load_policy
 from tools.runs import source_digest
 from tools.scripts import load_file, script_path
@@ -54,6 +54,14 @@ def test_compiled_steps_with_the_same_noise_give_the_same_weights(name, monkeypa
     monkeypatch.setattr(Record, "__call__", lambda *given: calls.append(1) or call(*given))
     assert_compiles_alike(name, **short(name, **BRIEF[name]))
     assert len(calls) >= 9
+
+
+def test_wide_layers_compile_alike_through_onednn(monkeypatch):
+    calls, product = [], products.product
+    monkeypatch.setattr(products, "product", lambda a, b: calls.append(a.ndim) or product(a, b))
+    wide = dict(hidden=(128, 160), batch_size=128, total_timesteps=150, learning_rate=3e-3)
+    assert_compiles_alike("sac", **short("sac", **wide))
+    assert set(calls) == ({2, 3} if torch.backends.mkldnn.is_available() else set())
 
 
 def test_the_scripts_that_are_compiled_without_checks_are_todays():

@@ -102,7 +102,7 @@ def test_a_minibatch_of_one_gives_no_nan(name, num_steps):
 def test_updates_and_target_copies_are_as_frequent_as_asked(copies, frequency, period, monkeypatch):
     calls = []
     monkeypatch.setattr(dqn.QNetwork, "load_state_dict", lambda *_: calls.append("copy"))
-    monkeypatch.setattr(dqn, "adam", lambda *_, **__: calls.append("update"))
+    monkeypatch.setattr(dqn, "_fused_adam_", lambda *_, **__: calls.append("update"))
     settings = dict(num_envs=copies, train_frequency=frequency, target_network_frequency=period)
     trained(
         "dqn", **toy("dqn", "Steady", length=5), total_timesteps=480, learning_starts=0, **settings

@@ -15,6 +15,8 @@ from torch.fx import Graph, GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 
+from .products import replacements
+
 
 class Record:
     """A function as machine code. Recording calls the function, and `first` is that result."""
@@ -29,7 +31,7 @@ class Record:
             outputs.extend(tensors_in([result]))
             return outputs
 
-        graph, self.state = with_state_as_inputs(make_fx(run)(*given))
+        graph, self.state = with_state_as_inputs(make_fx(run, replacements())(*given))
         self.code = machine_code(graph, [x.detach() for x in given] + self.state, options)
         self.first = self.pack(outputs)
 
