@@ -5,7 +5,8 @@
 """Online actor-critic.
 
 The policy π_θ and the critic V both learn from each transition as it happens, and then it is thrown
-away. This is the simplest actor-critic and the noisiest; a2c_gae.py steadies it with batches.
+away. This is the simplest actor-critic and the noisiest. A few environments run side by side to
+steady it, and each update takes the latest transition of each.
 Below, γ is the discount, α the step size, J the expected return, and term marks a true ending.
 
     1. Act, and get (s, a, r, s′).
@@ -16,7 +17,7 @@ Below, γ is the discount, α the step size, J the expected return, and term mar
     6. θ ← θ + α∇J.
 
     python extras/online_actor_critic.py
-    python extras/online_actor_critic.py --gamma 0.9
+    python extras/online_actor_critic.py --num-envs 1 --learning-rate 7e-5
 """
 
 from __future__ import annotations
@@ -60,10 +61,10 @@ class Args:
     """Train a policy by online actor-critic."""
 
     gamma: float = 0.99  # discount
-    learning_rate: float = 7e-5  # the actor's first step size; it decays linearly to 0
+    learning_rate: float = 2e-4  # the actor's first step size; it decays linearly to 0
     critic_learning_rate: float = 5e-3  # far larger, so that V keeps up with the policy
-    total_timesteps: int = 30_000  # most environment steps to take
-    num_envs: int = 1  # environments that each add one transition to every update
+    total_timesteps: int = 44_000  # most environment steps to take
+    num_envs: int = 4  # environments that each add one transition to every update
     hidden: tuple[int, ...] = (64,)  # widths of the hidden layers
     env_id: str = "CartPole-v1"  # a Gymnasium id, or module:Name-v0 for your own
     env_kwargs: Any = "{}"  # keywords for gym.make, as JSON; in Python a dict serves too
