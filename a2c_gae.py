@@ -64,16 +64,16 @@ class Args:
     """Train a policy by batch actor-critic."""
 
     advantage: Literal["gae", "nstep"] = "gae"  # how the advantage is estimated
-    gae_lambda: float = 0.95  # lambda: 0 trusts the critic, 1 trusts the sampled rewards
+    gae_lambda: float = 0.9  # lambda: 0 trusts the critic, 1 trusts the sampled rewards
     n_step: int = 8  # n: rewards before the critic takes over, with --advantage nstep
     norm_adv: bool = True  # centre and scale each batch's advantages
-    critic_updates: int = 4  # gradient steps on V per batch
+    critic_updates: int = 6  # gradient steps on V per batch
     ent_coef: float = 0.0  # weight of the entropy bonus
     gamma: float = 0.99  # discount
     num_envs: int = 16  # environments that run side by side
-    num_steps: int = 32  # steps per environment in a batch
+    num_steps: int = 16  # steps per environment in a batch
     learning_rate: float = 3e-3  # Adam's first step size; it decays linearly to 0
-    total_timesteps: int = 100_000  # most environment steps to take
+    total_timesteps: int = 70_000  # most environment steps to take
     hidden: tuple[int, ...] = (64, 64)  # widths of the hidden layers
     env_id: str = "CartPole-v1"  # a Gymnasium id, or module:Name-v0 for your own
     env_kwargs: Any = "{}"  # keywords for gym.make, as JSON; in Python a dict serves too

@@ -18,7 +18,7 @@ from .tracing import Record
 # step to step. An edit, even in a checkout, gives another digest and so takes the careful route.
 STEADY = {
     "ppo": "35bc53a0b480e2f46ca5ccdf2142164da156373c39dca5fd2448bbc31ccc433e",
-    "a2c_gae": "bb63ed46c1ae5816791bf5e89663cc4d0568934eac2250f2e44e040d0f623e95",
+    "a2c_gae": "51f6090ab7a879f47bf497052400c8056a0c386c0688539e18cbe20a65f6e546",
     "dqn": "301fae85ad1f3f69cb4ba8c4e7223f77ef4954f912a9fcecd3da47e221e12d03",
     "sac": "c45f9f4af67cac2d1cc9a5f81f995b837b3c20a8a167683bf9394118aa5a212d",
     "bc": "6fc4217949ce73992bca8b68fe167b920eb0a6a850aae6fb10623856d4ec5d72",
