@@ -89,7 +89,11 @@ def test_bad_run_folders_are_named():
     assert "config.json" in one_line(tool, "eval", run)
 
 
-def test_a_run_folder_cannot_run_its_own_code():
+@pytest.mark.parametrize("namesake", [False, True])
+def test_a_run_folder_cannot_run_its_own_code(namesake, tmp_path_factory, monkeypatch):
+    if namesake:  # An empty folder of the same name comes first on the path, and does not hide it.
+        (elsewhere := tmp_path_factory.mktemp("elsewhere")).joinpath("run").mkdir()
+        monkeypatch.setattr(sys, "path", [str(elsewhere), *sys.path, str(Path.cwd())])
     run = saved_run("ppo")
     (run / "trap.py").write_text("open('sprung', 'w')")
     config = (run / "config.json").read_text()

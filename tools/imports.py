@@ -5,7 +5,7 @@ import site
 import sys
 import sysconfig
 from collections.abc import Iterator
-from importlib.machinery import PathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +29,9 @@ def named_modules(args: dict[str, Any]) -> Iterator[str]:
                 yield module
 
 
-def provides(folder: Path, module: str) -> bool:
+def provides(folder: Path, module: str) -> ModuleSpec | None:
     importlib.invalidate_caches()
-    return PathFinder.find_spec(module.partition(".")[0], [str(folder)]) is not None
+    return PathFinder.find_spec(module.partition(".")[0], [str(folder)])
 
 
 def allow(args: dict[str, Any]) -> None:
@@ -52,11 +52,12 @@ def check_saved_module(module: str, run: Path, is_own: bool, flag: str) -> None:
     if parts[0] in sys.stdlib_module_names:
         raise refusal
     for home in (Path(entry).resolve() for entry in [*sys.path, ""]):
-        if provides(home, module):
+        if found := provides(home, module):
             is_near = home.is_relative_to(here) and not is_installed(home) or home in run.parents
             if home.joinpath(*parts).is_relative_to(run) or is_near and not is_own:
                 raise refusal
-            break
+            if found.origin:  # Python searches on past a folder that has no __init__.py.
+                break
     if is_own:
         allow({"module": f"{module}:"})
 
