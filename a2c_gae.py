@@ -119,7 +119,7 @@ def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0
             advantage, value = advantage[batch.real], value[batch.real]
             y = advantage + value
 
-            # 3. Fit V to y.
+            # 3. Fit V to y, after rescaling its output to the targets seen so far.
             critic.units.update(y)
             features = policy.normalize(obs).detach()
             for _ in range(args.critic_updates):
@@ -165,7 +165,8 @@ def n_step(batch: Batch, value: Tensor, next_value: Tensor, gamma: float, n: int
 
 
 def value_loss(critic: Critic, features: Tensor, y: Tensor) -> Tensor:
-    """mean (V(s) − y)², divided by the square of V's unit so that any size of reward suits it."""
+    """mean (V(s) − y)²."""
+    # Departure: errors count in `unit`, the targets' deviation, so that any size of reward suits.
     return ((critic(features) - y) / critic.units.unit).square().mean()
 
 

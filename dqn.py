@@ -7,7 +7,8 @@
 Learn Q(s, a), the return to expect from action a in state s, by regression on a target y that
 is built from Q itself. Two things keep that stable: training on old transitions from a replay
 buffer, and making y with a target network Q̄, a copy of Q that seldom changes. Below, γ is the
-discount, s′ the next state, and term is 1 at a true ending but 0 at a time limit.
+discount, s′ the next state, and term is 1 at a true ending but 0 at a time limit. The difference
+y − Q(s, a) is called the TD error.
 
     1. Act ε-greedily: at random with probability ε, which falls over the run.
     2. Store the transition (s, a, r, s′, term) in the replay buffer.

@@ -195,7 +195,8 @@ def kl_divergence(log_ratio: Tensor) -> Tensor:
 
 
 def value_loss(critic: Critic, features: Tensor, y: Tensor) -> Tensor:
-    """mean (V(s) − y)², divided by the square of V's unit so that any size of reward suits it."""
+    """mean (V(s) − y)²."""
+    # Departure: errors count in `unit`, the targets' deviation, so that any size of reward suits.
     return ((critic(features) - y) / critic.units.unit).square().mean()
 
 

@@ -113,7 +113,8 @@ def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0
             )
             metrics = {"entropy": entropy.item()}
 
-            # V and the input statistics see this batch only now, as a b fitted to it is biased.
+            # V and the input statistics see this batch only now, because a baseline that was
+            # fitted to the batch would bias its gradient.
             policy.normalize.update(obs)
             if args.baseline == "value":
                 features, y = policy.normalize(obs).detach(), (G - mean_of_others(G))[paths.alive]
@@ -182,7 +183,8 @@ def reinforce_loss(
 
 
 def value_loss(critic: Critic, features: Tensor, y: Tensor) -> Tensor:
-    """mean (V(s) − y)², divided by the square of V's unit so that any size of reward suits it."""
+    """mean (V(s) − y)²."""
+    # Departure: errors count in `unit`, the targets' deviation, so that any size of reward suits.
     return ((critic(features) - y) / critic.units.unit).square().mean()
 
 

@@ -67,7 +67,7 @@ class Args:
     num_critics: int = 2  # the smallest of their values is used
     tau: float = 0.05  # how far the target critics move toward the critics in each update
     estimator: Literal["reparameterized", "log-derivative"] = "reparameterized"  # of step 4
-    noise_correlation: float = 0.0  # how much each step's noise is like the last; more explores far
+    noise_correlation: float = 0.0  # between one step's noise and the next; higher explores further
     gamma: float = 0.99  # discount
     buffer_size: int = 1_000_000  # most steps to keep
     batch_size: int = 128  # transitions per update
@@ -99,8 +99,8 @@ def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0
         policy = SquashedPolicy(spaces(args, envs), args).to(args.device)
         critics = Critics(spaces(args, envs), args).to(args.device)
         targets = copy.deepcopy(critics)
-        # Departure: Q, Q̄ and α are scaled by the same statistics of the rewards so far, so that
-        # the size of the rewards does not matter.
+        # Departure: Q, Q̄ and α count in one `unit`, a typical size of the TD error y − Q(s, a),
+        # so that the size of the rewards does not matter.
         targets.units = critics.units
         log_alpha = torch.tensor(float(args.alpha), device=args.device).log().requires_grad_()
         optimizers = Adam(policy), Adam(critics), Adam(log_alpha)

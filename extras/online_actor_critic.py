@@ -5,8 +5,8 @@
 """Online actor-critic.
 
 The policy π_θ and the critic V both learn from each transition as it happens, and then it is thrown
-away. This is the simplest actor-critic and the noisiest. A few environments run side by side to
-steady it, and each update takes the latest transition of each.
+away. This is the simplest actor-critic and the noisiest. Departure: a few environments run side by
+side to steady it, and an update takes the latest transition of each.
 Below, γ is the discount, α the step size, J the expected return, and term marks a true ending.
 
     1. Act, and get (s, a, r, s′).
@@ -94,7 +94,8 @@ def train(args: Args, envs: Any = None) -> Reports:
             policy_optimizer.anneal(args.learning_rate, envs.steps / args.total_timesteps)
             critic_optimizer.anneal(args.critic_learning_rate, envs.steps / args.total_timesteps)
 
-            # 1. Act, and get (s, a, r, s′).
+            # 1. Act, and get (s, a, r, s′). Departure: we track the statistics of observations and
+            # rewards, to standardise them. What is `seen` is never trained on again.
             s, a, r, next_s, term = take_step(policy, envs)
             update_statistics(policy, critic, seen, (s, r, term))
             features = policy.normalize(torch.stack([s, next_s]))
@@ -114,7 +115,7 @@ def train(args: Args, envs: Any = None) -> Reports:
                 value, next_value = critic(both)
             advantage = r + discount * next_value - value
 
-            # 5. ∇J ≈ ∇log π(a|s)·Â, which is the gradient of the product of these two.
+            # 5. ∇J ≈ ∇log π(a|s)·Â, the gradient of their product, summed over the environments.
             pi = policy(s, features[0])
             log_prob, weight = pi.log_prob(a), advantage / unit
 

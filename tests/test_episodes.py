@@ -25,7 +25,7 @@ BOOTSTRAPPERS = [
         dict(target_network_frequency=16, n_step=1, double_q=False, loss="huber", **OFF_POLICY),
     ),
     ("sac", dict(alpha=0, autotune=False, tau=0.5, **OFF_POLICY)),
-    ("online_actor_critic", dict(total_timesteps=1600, learning_rate=0.003, hidden=(16,))),
+    ("online_actor_critic", dict(total_timesteps=6400, learning_rate=0.003, hidden=(16,))),
 ]
 
 

@@ -17,10 +17,10 @@ from .tracing import Record
 # The digests of our scripts that keep their batches one size, and change nothing but tensors from
 # step to step. An edit, even in a checkout, gives another digest and so takes the careful route.
 STEADY = {
-    "ppo": "35bc53a0b480e2f46ca5ccdf2142164da156373c39dca5fd2448bbc31ccc433e",
-    "a2c_gae": "51f6090ab7a879f47bf497052400c8056a0c386c0688539e18cbe20a65f6e546",
-    "dqn": "301fae85ad1f3f69cb4ba8c4e7223f77ef4954f912a9fcecd3da47e221e12d03",
-    "sac": "c45f9f4af67cac2d1cc9a5f81f995b837b3c20a8a167683bf9394118aa5a212d",
+    "ppo": "bf3de33204b9e75209c52a9d2592cf423ff127b679d6a586e66f4822db0bee93",
+    "a2c_gae": "0d6df3ab54c9f5b2e30eb483cacf781d8d436e2e1455adedc6c0d86cdbe3adde",
+    "dqn": "947e4eab0d233981c31e425b92d9645a96316c7f9a91fef1bf362ad5fa79f61a",
+    "sac": "68f0b1f6e65f765c1b4c2c7306c999169201e7fe6208b919aade30d033b33368",
     "bc": "6fc4217949ce73992bca8b68fe167b920eb0a6a850aae6fb10623856d4ec5d72",
     "dagger": "e78760ead2a0d933a9cc9bab810aaea499d31c5f4c738d8842064464f3337fe4",
     "flow_bc": "54981d472852e8036895e410b2163a7c452bc60a8356c4a658982a84fccf0ae7",
