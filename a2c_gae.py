@@ -176,7 +176,14 @@ def policy_loss(
     """−mean log π(a|s)·Â, less an entropy bonus; and the entropy itself."""
     pi = policy(obs)
     entropy = pi.entropy().mean()
-    return -(pi.log_prob(action) * advantage).mean() - ent_coef * entropy, entropy
+    loss = -(pi.log_prob(action) * advantage).mean() - ent_coef * entropy
+    return (loss + saturation(policy, pi) if policy.squashed is not None else loss), entropy
+
+
+def saturation(policy: Policy, pi: Distribution) -> Tensor:
+    """Departure: a cost for means beyond ±2.5, where tanh is too flat for Â to bring them back."""
+    is_squashed = torch.as_tensor(policy.to_env.bounded.ravel(), device=pi.mean.device)
+    return ((pi.mean.abs() - 2.5).relu() * is_squashed).square().mean()
 
 
 class Policy(nn.Module):

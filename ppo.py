@@ -73,6 +73,7 @@ class Args:
     kl_budget: float = 0.01  # the KL per batch that the penalty aims at
     kl_step: float = 20.0  # eta: the step size of the penalty's weight, beta
     ent_coef: float = 0.0  # weight of the entropy bonus
+    early_ent_coef: float = 0.1  # more of it for discrete actions, gone after 100,000 steps at most
     gamma: float = 0.99  # discount
     gae_lambda: float = 0.98  # 0 trusts the critic, 1 trusts the sampled rewards
     update_epochs: int = 4  # K: passes over each batch
@@ -138,9 +139,10 @@ def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0
 
             # 6. K times: ascend L(θ′), plus an entropy bonus. Departure: each pass takes several
             # Adam steps on minibatches, with clipped gradients, which learns more from a batch.
+            ent_coef = entropy_weight(policy, envs.steps, args)
             for _ in range(args.update_epochs):
                 for minibatch in shuffle(samples, args.num_minibatches):
-                    optimizer.descend(ppo_loss, policy, critic, minibatch, beta, args)
+                    optimizer.descend(ppo_loss, policy, critic, minibatch, beta, ent_coef, args)
 
             # Only --objective kl uses β. With a step size η, β ← max(0, β + η(KL − budget)).
             metrics = diagnose(policy, samples, value[batch.real], args.clip_coef)
@@ -164,7 +166,16 @@ def gae(batch: Batch, value: Tensor, next_value: Tensor, gamma: float, lam: floa
     return advantage
 
 
-def ppo_loss(policy: Policy, critic: Critic, batch: Samples, beta: Tensor, args: Args) -> Tensor:
+def entropy_weight(policy: Policy, step: int, args: Args) -> Tensor:
+    """Departure: the bonus starts high, or a softmax commits to the noise in its first batches."""
+    left = max(0, 1 - step / min(args.total_timesteps, 100_000))
+    early = args.early_ent_coef * left if policy.to_env.discrete else 0.0
+    return torch.tensor(args.ent_coef + early, device=args.device)
+
+
+def ppo_loss(
+    policy: Policy, critic: Critic, batch: Samples, beta: Tensor, ent_coef: Tensor, args: Args
+) -> Tensor:
     """The critic's error − L(θ′) − the entropy bonus. Descending it does steps 3 and 6."""
     features = policy.normalize(batch.obs)
     pi = policy(batch.obs, features)
@@ -173,8 +184,7 @@ def ppo_loss(policy: Policy, critic: Critic, batch: Samples, beta: Tensor, args:
         objective = clipped_objective(log_ratio, batch.advantage, args.clip_coef)
     else:
         objective = penalized_objective(log_ratio, batch.advantage, beta)
-    bonus = args.ent_coef * pi.entropy().mean() if args.ent_coef else 0
-    return value_loss(critic, features, batch.y) - objective - bonus
+    return value_loss(critic, features, batch.y) - objective - ent_coef * pi.entropy().mean()
 
 
 def clipped_objective(log_ratio: Tensor, advantage: Tensor, epsilon: float) -> Tensor:
@@ -251,7 +261,7 @@ class Critic(nn.Module):
 def check_args(args: Args) -> None:
     positive = "clip_coef kl_budget update_epochs num_minibatches num_envs num_steps learning_rate"
     positive += " max_grad_norm hidden eval_episodes threads"
-    check_flags(args, positive, fractions="gamma gae_lambda", at_least_0="kl_step ent_coef")
+    check_flags(args, positive, "gamma gae_lambda", at_least_0="kl_step ent_coef early_ent_coef")
     if args.total_timesteps < args.num_envs * args.num_steps:
         raise RunError("--total-timesteps is less than one batch, --num-envs x --num-steps")
 

@@ -12,6 +12,7 @@ from support import (
     RL,
     edited_copy,
     flags,
+    reports,
     saved_run,
     score,
     short,
@@ -150,3 +151,28 @@ def test_a_student_may_add_a_negative_flag_and_metrics_of_any_kind():
     } == {"fine"}
     tool("plot", "run", "--metric", "norm", "rare")
     assert Path("curves.png").exists()
+
+
+def test_ppo_does_not_commit_to_the_noise_of_its_first_batches():
+    lake = dict(env_id="FrozenLake-v1", total_timesteps=100_000, eval_episodes=300)
+    assert score("ppo", **lake) > 0.6  # The best is 0.74, and early commitment gets about 0.2.
+
+
+def test_ppos_early_bonus_fades_and_spares_continuous_actions():
+    def weights(steps, **settings):
+        args = ppo.Args(ent_coef=0.01, **settings)
+        policy = ppo.Policy(ppo.spaces(args), args)
+        return pytest.approx([ppo.entropy_weight(policy, step, args).item() for step in steps])
+
+    assert weights([0, 20_000, 40_000], total_timesteps=40_000) == [0.11, 0.06, 0.01]
+    assert weights([50_000, 500_000], total_timesteps=10**6) == [0.06, 0.01]
+    assert weights([0], env_id="Pendulum-v1") == [0.01]
+
+
+@pytest.mark.parametrize(("act", "comes_back"), [("box", True), ("unbounded", False)])
+def test_a2c_brings_back_a_mean_that_has_drifted_where_tanh_is_flat(act, comes_back):
+    generator, _ = reports("a2c_gae", **toy("a2c_gae", "Steady", act=act), total_timesteps=20_000)
+    policy, _ = next(generator)
+    policy.net[-1].bias.data += 12
+    list(generator)
+    assert (policy(torch.zeros(1, policy.normalize.size)).mean.abs().max() < 4) == comes_back

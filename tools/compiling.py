@@ -17,8 +17,8 @@ from .tracing import Record
 # The digests of our scripts that keep their batches one size, and change nothing but tensors from
 # step to step. An edit, even in a checkout, gives another digest and so takes the careful route.
 STEADY = {
-    "ppo": "bf3de33204b9e75209c52a9d2592cf423ff127b679d6a586e66f4822db0bee93",
-    "a2c_gae": "0d6df3ab54c9f5b2e30eb483cacf781d8d436e2e1455adedc6c0d86cdbe3adde",
+    "ppo": "647ecc2c1ff9f11feb2783a94cc1b3ef77eb98fef69d212d87f5b495734bbc5e",
+    "a2c_gae": "198f4e35313fce54a6a5907c8d375d92688442fa3f0ed91d83e61862d5441578",
     "dqn": "947e4eab0d233981c31e425b92d9645a96316c7f9a91fef1bf362ad5fa79f61a",
     "sac": "68f0b1f6e65f765c1b4c2c7306c999169201e7fe6208b919aade30d033b33368",
     "bc": "6fc4217949ce73992bca8b68fe167b920eb0a6a850aae6fb10623856d4ec5d72",

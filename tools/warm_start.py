@@ -12,7 +12,7 @@ from .policies import load_weights, policy_class
 from .runs import Run
 
 GENTLE_RATE = 3e-4
-GENTLE_PPO = dict(num_steps=1024, num_minibatches=8, clip_coef=0.1)
+GENTLE_PPO = dict(num_steps=1024, num_minibatches=8, clip_coef=0.1, early_ent_coef=0.0)
 LOG_STDS = (-2.0, -2.5, -3.0, -3.5, -4.0, -4.5)  # A clone's Gaussian is too narrow to learn from.
 CRITIC_STEPS = 10_000  # The policy waits this long, but at most a fifth of the run.
 SHAPE = ("hidden", "layer_norm", "value_scale", "chunk_size")  # The weights need the same ones.
@@ -25,7 +25,9 @@ def gentle_defaults(defaults: Any, folder: Path) -> dict[str, Any]:
     changes = {key: tuple(x) if isinstance(x, list) else x for key, x in changes.items()}
     if hasattr(defaults, "total_timesteps"):
         changes["learning_rate"] = GENTLE_RATE
-    return changes | (GENTLE_PPO if hasattr(defaults, "clip_coef") else {})
+    if hasattr(defaults, "clip_coef"):
+        changes |= {key: x for key, x in GENTLE_PPO.items() if hasattr(defaults, key)}
+    return changes
 
 
 class WarmStart:
