@@ -97,6 +97,16 @@ OURS: dict[tuple[str, str], Settings] = {
     ("sac", PENDULUM): {},
 }
 
+# Where the libraries' defaults meet: a short budget, and one at which SB3 has levelled off.
+UNTUNED = [
+    ("ppo", "InvertedDoublePendulum-v5", 60_000, 200_000),
+    ("ppo", "FrozenLake-v1", 30_000, 100_000),
+    ("a2c_gae", "InvertedPendulum-v5", 30_000, 100_000),
+    ("a2c_gae", "FrozenLake-v1", 30_000, 100_000),
+    ("dqn", "FrozenLake-v1", 30_000, 200_000),
+    ("sac", "InvertedPendulum-v5", 4000, 20_000),
+]
+
 
 def equal_settings(algorithm: str, env_id: str, width: int) -> Settings:
     """Settings under which every library does the same arithmetic for each step."""

@@ -25,6 +25,7 @@ from .cases import (
     EQUAL_PONG,
     OURS,
     PENDULUM,
+    UNTUNED,
     ZOO,
     ZOO_ATARI,
     Settings,
@@ -151,21 +152,12 @@ class Speed:
             yield row | {"pays from step": first / saved if saved > 0 else math.inf}
 
     def defaults(self) -> Iterator[Row]:
-        """Returns with every library's defaults, on tasks that ours were not tuned on"""
-        cases = [
-            ("ppo", "InvertedDoublePendulum-v5", 60_000),
-            ("ppo", "Reacher-v5", 60_000),
-            ("a2c_gae", "InvertedPendulum-v5", 30_000),
-            ("a2c_gae", "Reacher-v5", 30_000),
-            ("dqn", "FrozenLake-v1", 30_000),
-            ("dqn", "Taxi-v4", 50_000),
-            ("sac", "InvertedPendulum-v5", 4000),
-            ("sac", "Reacher-v5", 4000),
-        ]
-        for case in self.among(cases):
-            ours = self.trial("chalkrl", case, {"total_timesteps": case[2]}, "return", seeds=3)
-            theirs = self.trial("sb3", case, {"steps": case[2]}, "return", seeds=3)
-            yield dict(script=case[0], task=case[1], steps=case[2], ours=ours, SB3=theirs)
+        """Returns with every library's defaults, at a short budget and at a long one"""
+        for case in self.among(UNTUNED):
+            for steps in case[2:]:
+                ours = self.trial("chalkrl", case, {"total_timesteps": steps}, "return", seeds=3)
+                theirs = self.trial("sb3", case, {"steps": steps}, "return", seeds=3)
+                yield dict(script=case[0], task=case[1], steps=steps, ours=ours, SB3=theirs)
 
     def growth(self) -> Iterator[Row]:
         """Seconds and peak MiB as the steps grow tenfold"""
