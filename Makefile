@@ -1,4 +1,5 @@
 PYTHON ?= python3
+IMITATION_PYTHON ?= python3.13
 VENV ?= .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
@@ -15,14 +16,16 @@ lint: $(VENV)/dev.stamp
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-# For the benchmarks. imitation needs an older Gymnasium than the others do.
+# For the benchmarks. pygame has no build for Python 3.14. gym-pusht runs on Gymnasium's pygame-ce
+# instead, but imitation needs it through an old Gymnasium, and so gets an older Python.
 peers: $(VENV)/dev.stamp
-	$(BIN)/python -m pip install -e ".[tasks,games]" gym-pusht "pymunk<7"
+	$(BIN)/python -m pip install -e ".[tasks,games]" "pymunk<7" shapely
+	$(BIN)/python -m pip install --no-deps gym-pusht
 	$(PYTHON) -m venv .venv-peers/sb3
-	.venv-peers/sb3/bin/pip install torch==2.13.0 stable-baselines3 sbx-rl "gymnasium[box2d,mujoco]" \
-		ale-py opencv-python-headless
-	$(PYTHON) -m venv .venv-peers/imitation
-	.venv-peers/imitation/bin/pip install torch==2.13.0 imitation mujoco imageio
+	.venv-peers/sb3/bin/pip install stable-baselines3 sbx-rl "gymnasium[mujoco]" ale-py \
+		opencv-python-headless
+	$(IMITATION_PYTHON) -m venv .venv-peers/imitation
+	.venv-peers/imitation/bin/pip install imitation mujoco imageio
 
 $(VENV)/scripts.stamp: requirements.txt
 	$(PYTHON) -m venv $(VENV)

@@ -1,6 +1,6 @@
 # /// script
-# requires-python = ">=3.11"
-# dependencies = ["torch>=2.10", "numpy>=2", "gymnasium>=1.4", "tyro>=1.0.2"]
+# requires-python = ">=3.14"
+# dependencies = ["torch>=2.16", "numpy>=2.6", "gymnasium>=1.4", "tyro>=1.0.17"]
 # ///
 """Deep Q-learning (DQN).
 
@@ -24,8 +24,6 @@ layer normalisation steadies Q, and the loss is squared. The second command undo
     python dqn.py --no-double-q --n-step 1 --loss huber --no-layer-norm
     python dqn.py --env-id Acrobot-v1
 """
-
-from __future__ import annotations
 
 import contextlib
 import copy
@@ -241,15 +239,15 @@ def sample_n_steps(buffer: ReplayBuffer, args: Args) -> Transitions:
     n, each = usable.argmin(0), np.arange(args.batch_size)  # The first step that is not usable.
     reward = np.where(k < n, args.gamma**k * buffer.reward[i], 0).sum(0)
     reward, term, steps = np.array([reward, buffer.term[i[n - 1, each]], n], np.float32)
-    obs, next_obs = buffer.obs.take(i[0], 0), buffer.obs.take(i[n, each], 0)
+    obs, next_obs = buffer.observations(i[0]), buffer.observations(i[n, each])
     fields = obs, buffer.action[i[0]], reward, next_obs, term, steps
     return Transitions(*(torch.from_numpy(field).to(args.device) for field in fields))
 
 
-Act = Callable[[Any], np.ndarray]  # From a batch of observations to a batch of actions.
+type Act = Callable[[Any], np.ndarray]  # From a batch of observations to a batch of actions.
 
 
-Reports = Iterator[tuple[Any, dict[str, Any]]]  # What `train` yields: the policy and its metrics.
+type Reports = Iterator[tuple[Any, dict[str, Any]]]  # `train` yields the policy and its metrics.
 
 
 def mlp(
@@ -284,6 +282,8 @@ class Layers(nn.Sequential):
 class Normalizer(nn.Module):
     """Standardises each column by the statistics of all the rows given to `update`."""
 
+    enough = math.inf  # Of more rows than this, a sample serves for the mean and the variance.
+
     def __init__(self, space: gym.Space) -> None:
         super().__init__()
         box: Any = gym.spaces.flatten_space(space)
@@ -299,17 +299,18 @@ class Normalizer(nn.Module):
         return torch.from_numpy(as_rows(self.space, obs)).to(self.mean.device)
 
     def update(self, rows: Tensor) -> None:
-        rows = rows.to(self.mean.dtype)
-        var, mean = torch.var_mean(rows.double(), dim=0, correction=0)
-        self.count.add_(len(rows))
-        share, shift = len(rows) / self.count.item(), mean - self.mean
+        sample = rows[:: 1 + int(len(rows) / self.enough)].to(self.mean.dtype)
+        var, mean = torch.var_mean(sample.double(), dim=0, correction=0)
+        self.count.add_(len(sample))
+        share, shift = len(sample) / self.count.item(), mean - self.mean
         self.mean.add_(share * shift)
         self.var.add_(share * (var - self.var + (1 - share) * shift**2))
         # A rare value widens the deviation, so that the clip never merges values that were seen.
-        self.low.clamp_(max=rows.amin(0))
-        self.high.clamp_(min=rows.amax(0))
+        self.low.clamp_(max=rows.amin(0).to(sample))
+        self.high.clamp_(min=rows.amax(0).to(sample))
         reach = torch.maximum(self.high - self.mean, self.mean - self.low)
-        self.std.copy_(torch.where(self.var > 0, self.var.sqrt().maximum(reach / 10), 1))
+        varies = (self.var > 0) | (self.high > self.low)
+        self.std.copy_(torch.where(varies, self.var.sqrt().maximum(reach / 10), 1))
 
     def forward(self, x: Tensor) -> Tensor:
         mean = self.mean
@@ -319,16 +320,18 @@ class Normalizer(nn.Module):
 class Encoder(Normalizer):
     """Standardises observations, and passes a picture among them through convolutions.
 
-    A picture has bytes or flags, and two neighbouring axes of at least 7. The others are channels.
+    A picture is a Box of uint8 or bool, with two neighbouring axes of at least 7. Its other axes
+    are channels.
     """
 
     def __init__(self, space: gym.Space) -> None:
         super().__init__(space)
         self.pixels: Any = None
-        for _, part, columns in entries(space):
+        for name, part, columns in entries(space):
             shape = part.shape if isinstance(part, Box) and part.dtype in ("uint8", "bool") else ()
             axes = [i for i in range(len(shape) - 1) if min(shape[i : i + 2]) >= 7]
-            if axes and not self.pixels:  # Height and width are the neighbours nearest in size.
+            if axes and name != "action_mask" and not self.pixels:
+                # Height and width are the neighbours nearest in size.
                 i = min(axes, key=lambda i: abs(shape[i] - shape[i + 1]))
                 self.shape = math.prod(shape[:i]), *shape[i : i + 2], math.prod(shape[i + 2 :])
                 self.pixels, channels = columns, self.shape[0] * self.shape[3]
@@ -336,14 +339,13 @@ class Encoder(Normalizer):
                 if min(shape[i : i + 2]) >= 32:
                     self.conv[0] = nn.Conv2d(channels, 16, 8, stride=4)
                     self.conv.extend([nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(inplace=True)])
-                self.std[columns] = max(part.high.max() / 4, 0.25)
+                self.std[columns], self.enough = max(part.high.max() / 4, 0.25), 64
                 self.size = self(torch.zeros(1, self.size)).shape[1]
 
     def update(self, rows: Tensor) -> None:
-        super().update(rows[:: 1 + len(rows) // 64] if self.pixels else rows)  # A sample will do.
+        super().update(rows)
         if self.pixels:  # All pixels share a scale, so that a shape looks the same everywhere.
-            brightest = rows[:, self.pixels].max().clamp(min=1)
-            self.std[self.pixels] = self.high[self.pixels].clamp_(min=brightest) / 4
+            self.std[self.pixels] = self.high[self.pixels].max().clamp(min=1) / 4
 
     def forward(self, obs: Tensor) -> Tensor:
         if not self.pixels:
@@ -525,8 +527,11 @@ class ReplayBuffer:
         self.count = self.shown = 0  # The steps ever added, and those that the statistics know.
         space = envs.single_action_space
         action = np.int64 if isinstance(space, Discrete) else (np.float32, [flatdim(space)])
+        seen = envs.single_observation_space  # Each entry of a Dict keeps its own dtype.
+        parts = seen.values() if isinstance(seen, Dict) else [seen]
+        dtypes = [part.dtype if isinstance(part, Box) else envs.obs.dtype for part in parts]
         try:
-            self.obs = np.zeros((self.size, envs.obs.shape[1]), envs.obs.dtype)
+            self.obs = [np.zeros((self.size, flatdim(p)), dtype) for p, dtype in zip(parts, dtypes)]
             self.action, self.reward = np.zeros(self.size, action), np.zeros(self.size, np.float32)
             self.term, self.real = np.zeros((2, self.size), bool)
         except (MemoryError, ValueError) as error:
@@ -534,21 +539,30 @@ class ReplayBuffer:
 
     def add(self, *step: np.ndarray) -> None:
         """Store s, a, r, s′ and term for each environment, and whether they are a transition."""
-        here, ahead = self.count % self.size, (self.count + self.stride) % self.size
-        fields = self.obs, self.action, self.reward, self.obs, self.term, self.real
-        for field, start, x in zip(fields, [here, here, here, ahead, here, here], step):
-            field[start : start + self.stride] = x
+        here, ahead, start = self.places(self.count), self.places(self.count + self.stride), 0
+        obs, self.action[here], self.reward[here], next_obs, self.term[here], self.real[here] = step
+        for part in self.obs:
+            columns = slice(start, start + part.shape[1])
+            part[here], part[ahead], start = obs[:, columns], next_obs[:, columns], columns.stop
         self.count += self.stride
+
+    def places(self, count: int) -> slice:
+        """Where the environments' steps lie that arrived after `count` others."""
+        return slice(count % self.size, count % self.size + self.stride)
+
+    def observations(self, i: np.ndarray) -> np.ndarray:
+        parts = [part.take(i, 0) for part in self.obs]
+        return np.concatenate(parts, -1) if len(parts) > 1 else parts[0]
 
     def update_statistics(self, normalize: Normalizer, units: RewardUnits) -> None:
         """Pass on the new transitions a few hundred at a time, which is cheaper than singly."""
-        latest = slice(start := (self.count - self.stride) % self.size, start + self.stride)
+        latest = self.places(self.count - self.stride)
         is_due = self.count - self.shown >= min(256, self.size - self.stride, self.shown)
         if is_due or units.is_surprised(self.reward[latest][self.real[latest]]):
             i = np.arange(self.shown, self.count) % self.size
             i, self.shown = i[self.real[i]], self.count
             if len(i):
-                normalize.update(normalize.tensor(self.obs[i]))
+                normalize.update(normalize.tensor(self.observations(i)))
                 units.update(self.reward[i], self.term[i])
 
     def draw(self, batch_size: int) -> np.ndarray:
@@ -633,7 +647,7 @@ def make_env(args: Args) -> gym.Env:
     try:
         given = json.loads(args.env_kwargs) if isinstance(args.env_kwargs, str) else args.env_kwargs
         kwargs = {"disable_env_checker": True, **given}
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise RunError(f"--env-kwargs must be a JSON object, not {args.env_kwargs}") from None
     wrappers = [load_function(name) for name in args.wrappers]
     try:

@@ -1,6 +1,6 @@
 # /// script
-# requires-python = ">=3.11"
-# dependencies = ["torch>=2.10", "numpy>=2", "gymnasium>=1.4", "tyro>=1.0.2"]
+# requires-python = ">=3.14"
+# dependencies = ["torch>=2.16", "numpy>=2.6", "gymnasium>=1.4", "tyro>=1.0.17"]
 # ///
 """REINFORCE, the Monte Carlo policy gradient.
 
@@ -16,8 +16,6 @@ is and lowers its variance. Below, θ is the policy's weights, γ the discount a
     python reinforce.py --no-reward-to-go --baseline none
     python reinforce.py --baseline optimal
 """
-
-from __future__ import annotations
 
 import contextlib
 import copy
@@ -113,8 +111,8 @@ def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0
             )
             metrics = {"entropy": entropy.item()}
 
-            # V and the input statistics see this batch only now, because a baseline that was
-            # fitted to the batch would bias its gradient.
+            # Departure: the networks see standardised observations. Those statistics and V see
+            # this batch only now, because a baseline that was fitted to it would bias its gradient.
             policy.normalize.update(obs)
             if args.baseline == "value":
                 features, y = policy.normalize(obs).detach(), (G - mean_of_others(G))[paths.alive]
@@ -243,10 +241,10 @@ def check_args(args: Args) -> None:
         raise RunError(f"--baseline {args.baseline} needs --num-envs of 2 or more")
 
 
-Act = Callable[[Any], np.ndarray]  # From a batch of observations to a batch of actions.
+type Act = Callable[[Any], np.ndarray]  # From a batch of observations to a batch of actions.
 
 
-Reports = Iterator[tuple[Any, dict[str, Any]]]  # What `train` yields: the policy and its metrics.
+type Reports = Iterator[tuple[Any, dict[str, Any]]]  # `train` yields the policy and its metrics.
 
 
 def mlp(
@@ -281,6 +279,8 @@ class Layers(nn.Sequential):
 class Normalizer(nn.Module):
     """Standardises each column by the statistics of all the rows given to `update`."""
 
+    enough = math.inf  # Of more rows than this, a sample serves for the mean and the variance.
+
     def __init__(self, space: gym.Space) -> None:
         super().__init__()
         box: Any = gym.spaces.flatten_space(space)
@@ -296,17 +296,18 @@ class Normalizer(nn.Module):
         return torch.from_numpy(as_rows(self.space, obs)).to(self.mean.device)
 
     def update(self, rows: Tensor) -> None:
-        rows = rows.to(self.mean.dtype)
-        var, mean = torch.var_mean(rows.double(), dim=0, correction=0)
-        self.count.add_(len(rows))
-        share, shift = len(rows) / self.count.item(), mean - self.mean
+        sample = rows[:: 1 + int(len(rows) / self.enough)].to(self.mean.dtype)
+        var, mean = torch.var_mean(sample.double(), dim=0, correction=0)
+        self.count.add_(len(sample))
+        share, shift = len(sample) / self.count.item(), mean - self.mean
         self.mean.add_(share * shift)
         self.var.add_(share * (var - self.var + (1 - share) * shift**2))
         # A rare value widens the deviation, so that the clip never merges values that were seen.
-        self.low.clamp_(max=rows.amin(0))
-        self.high.clamp_(min=rows.amax(0))
+        self.low.clamp_(max=rows.amin(0).to(sample))
+        self.high.clamp_(min=rows.amax(0).to(sample))
         reach = torch.maximum(self.high - self.mean, self.mean - self.low)
-        self.std.copy_(torch.where(self.var > 0, self.var.sqrt().maximum(reach / 10), 1))
+        varies = (self.var > 0) | (self.high > self.low)
+        self.std.copy_(torch.where(varies, self.var.sqrt().maximum(reach / 10), 1))
 
     def forward(self, x: Tensor) -> Tensor:
         mean = self.mean
@@ -316,16 +317,18 @@ class Normalizer(nn.Module):
 class Encoder(Normalizer):
     """Standardises observations, and passes a picture among them through convolutions.
 
-    A picture has bytes or flags, and two neighbouring axes of at least 7. The others are channels.
+    A picture is a Box of uint8 or bool, with two neighbouring axes of at least 7. Its other axes
+    are channels.
     """
 
     def __init__(self, space: gym.Space) -> None:
         super().__init__(space)
         self.pixels: Any = None
-        for _, part, columns in entries(space):
+        for name, part, columns in entries(space):
             shape = part.shape if isinstance(part, Box) and part.dtype in ("uint8", "bool") else ()
             axes = [i for i in range(len(shape) - 1) if min(shape[i : i + 2]) >= 7]
-            if axes and not self.pixels:  # Height and width are the neighbours nearest in size.
+            if axes and name != "action_mask" and not self.pixels:
+                # Height and width are the neighbours nearest in size.
                 i = min(axes, key=lambda i: abs(shape[i] - shape[i + 1]))
                 self.shape = math.prod(shape[:i]), *shape[i : i + 2], math.prod(shape[i + 2 :])
                 self.pixels, channels = columns, self.shape[0] * self.shape[3]
@@ -333,14 +336,13 @@ class Encoder(Normalizer):
                 if min(shape[i : i + 2]) >= 32:
                     self.conv[0] = nn.Conv2d(channels, 16, 8, stride=4)
                     self.conv.extend([nn.Conv2d(16, 32, 4, stride=2), nn.ReLU(inplace=True)])
-                self.std[columns] = max(part.high.max() / 4, 0.25)
+                self.std[columns], self.enough = max(part.high.max() / 4, 0.25), 64
                 self.size = self(torch.zeros(1, self.size)).shape[1]
 
     def update(self, rows: Tensor) -> None:
-        super().update(rows[:: 1 + len(rows) // 64] if self.pixels else rows)  # A sample will do.
+        super().update(rows)
         if self.pixels:  # All pixels share a scale, so that a shape looks the same everywhere.
-            brightest = rows[:, self.pixels].max().clamp(min=1)
-            self.std[self.pixels] = self.high[self.pixels].clamp_(min=brightest) / 4
+            self.std[self.pixels] = self.high[self.pixels].max().clamp(min=1) / 4
 
     def forward(self, obs: Tensor) -> Tensor:
         if not self.pixels:
@@ -614,7 +616,7 @@ def make_env(args: Args) -> gym.Env:
     try:
         given = json.loads(args.env_kwargs) if isinstance(args.env_kwargs, str) else args.env_kwargs
         kwargs = {"disable_env_checker": True, **given}
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise RunError(f"--env-kwargs must be a JSON object, not {args.env_kwargs}") from None
     wrappers = [load_function(name) for name in args.wrappers]
     try:

@@ -1,6 +1,6 @@
 # /// script
-# requires-python = ">=3.11"
-# dependencies = ["torch>=2.10", "numpy>=2", "gymnasium>=1.4", "tyro>=1.0.2"]
+# requires-python = ">=3.14"
+# dependencies = ["torch>=2.16", "numpy>=2.6", "gymnasium>=1.4", "tyro>=1.0.17"]
 # ///
 """Soft actor-critic (SAC).
 
@@ -22,8 +22,6 @@ which leaves the slides' off-policy actor-critic, but for the tanh.
     python sac.py --no-autotune --alpha 0 --num-critics 1 --tau 1
     python sac.py --estimator log-derivative
 """
-
-from __future__ import annotations
 
 import contextlib
 import copy
@@ -201,7 +199,7 @@ def actor_loss(
 
 
 def log_derivative(policy: SquashedPolicy, critics: Critics, s: Tensor, alpha: Tensor) -> tuple:
-    """REINFORCE's ∇log π·(value − b), with b = Q(s, tanh μ). Its mean is the same, but noisier."""
+    """REINFORCE's ∇log π·(value − b), with b = Q(s, tanh μ). It has more variance, but no bias."""
     mean, std = policy(s)
     u = (mean + std * torch.randn_like(mean)).detach()
     log_prob = squashed_log_prob(u, (u - mean) / std, std)
@@ -328,16 +326,16 @@ class Replayed(NamedTuple):
 def sample_batch(buffer: ReplayBuffer, size: int, normalize: Normalizer) -> Replayed:
     i = buffer.draw(size) % buffer.size
     both = np.array([i, (i + buffer.stride) % buffer.size])
-    fields = buffer.obs.take(both, 0), buffer.action.take(i, 0), buffer.reward[i], buffer.term[i]
+    fields = buffer.observations(both), buffer.action.take(i, 0), buffer.reward[i], buffer.term[i]
     obs, action, reward, term = (torch.as_tensor(x, device=normalize.mean.device) for x in fields)
     s, next_s = normalize(obs)
     return Replayed(s, action, reward, next_s, term)
 
 
-Act = Callable[[Any], np.ndarray]  # From a batch of observations to a batch of actions.
+type Act = Callable[[Any], np.ndarray]  # From a batch of observations to a batch of actions.
 
 
-Reports = Iterator[tuple[Any, dict[str, Any]]]  # What `train` yields: the policy and its metrics.
+type Reports = Iterator[tuple[Any, dict[str, Any]]]  # `train` yields the policy and its metrics.
 
 
 def mlp(
@@ -372,6 +370,8 @@ class Layers(nn.Sequential):
 class Normalizer(nn.Module):
     """Standardises each column by the statistics of all the rows given to `update`."""
 
+    enough = math.inf  # Of more rows than this, a sample serves for the mean and the variance.
+
     def __init__(self, space: gym.Space) -> None:
         super().__init__()
         box: Any = gym.spaces.flatten_space(space)
@@ -387,17 +387,18 @@ class Normalizer(nn.Module):
         return torch.from_numpy(as_rows(self.space, obs)).to(self.mean.device)
 
     def update(self, rows: Tensor) -> None:
-        rows = rows.to(self.mean.dtype)
-        var, mean = torch.var_mean(rows.double(), dim=0, correction=0)
-        self.count.add_(len(rows))
-        share, shift = len(rows) / self.count.item(), mean - self.mean
+        sample = rows[:: 1 + int(len(rows) / self.enough)].to(self.mean.dtype)
+        var, mean = torch.var_mean(sample.double(), dim=0, correction=0)
+        self.count.add_(len(sample))
+        share, shift = len(sample) / self.count.item(), mean - self.mean
         self.mean.add_(share * shift)
         self.var.add_(share * (var - self.var + (1 - share) * shift**2))
         # A rare value widens the deviation, so that the clip never merges values that were seen.
-        self.low.clamp_(max=rows.amin(0))
-        self.high.clamp_(min=rows.amax(0))
+        self.low.clamp_(max=rows.amin(0).to(sample))
+        self.high.clamp_(min=rows.amax(0).to(sample))
         reach = torch.maximum(self.high - self.mean, self.mean - self.low)
-        self.std.copy_(torch.where(self.var > 0, self.var.sqrt().maximum(reach / 10), 1))
+        varies = (self.var > 0) | (self.high > self.low)
+        self.std.copy_(torch.where(varies, self.var.sqrt().maximum(reach / 10), 1))
 
     def forward(self, x: Tensor) -> Tensor:
         mean = self.mean
@@ -543,8 +544,11 @@ class ReplayBuffer:
         self.count = self.shown = 0  # The steps ever added, and those that the statistics know.
         space = envs.single_action_space
         action = np.int64 if isinstance(space, Discrete) else (np.float32, [flatdim(space)])
+        seen = envs.single_observation_space  # Each entry of a Dict keeps its own dtype.
+        parts = seen.values() if isinstance(seen, Dict) else [seen]
+        dtypes = [part.dtype if isinstance(part, Box) else envs.obs.dtype for part in parts]
         try:
-            self.obs = np.zeros((self.size, envs.obs.shape[1]), envs.obs.dtype)
+            self.obs = [np.zeros((self.size, flatdim(p)), dtype) for p, dtype in zip(parts, dtypes)]
             self.action, self.reward = np.zeros(self.size, action), np.zeros(self.size, np.float32)
             self.term, self.real = np.zeros((2, self.size), bool)
         except (MemoryError, ValueError) as error:
@@ -552,21 +556,30 @@ class ReplayBuffer:
 
     def add(self, *step: np.ndarray) -> None:
         """Store s, a, r, s′ and term for each environment, and whether they are a transition."""
-        here, ahead = self.count % self.size, (self.count + self.stride) % self.size
-        fields = self.obs, self.action, self.reward, self.obs, self.term, self.real
-        for field, start, x in zip(fields, [here, here, here, ahead, here, here], step):
-            field[start : start + self.stride] = x
+        here, ahead, start = self.places(self.count), self.places(self.count + self.stride), 0
+        obs, self.action[here], self.reward[here], next_obs, self.term[here], self.real[here] = step
+        for part in self.obs:
+            columns = slice(start, start + part.shape[1])
+            part[here], part[ahead], start = obs[:, columns], next_obs[:, columns], columns.stop
         self.count += self.stride
+
+    def places(self, count: int) -> slice:
+        """Where the environments' steps lie that arrived after `count` others."""
+        return slice(count % self.size, count % self.size + self.stride)
+
+    def observations(self, i: np.ndarray) -> np.ndarray:
+        parts = [part.take(i, 0) for part in self.obs]
+        return np.concatenate(parts, -1) if len(parts) > 1 else parts[0]
 
     def update_statistics(self, normalize: Normalizer, units: RewardUnits) -> None:
         """Pass on the new transitions a few hundred at a time, which is cheaper than singly."""
-        latest = slice(start := (self.count - self.stride) % self.size, start + self.stride)
+        latest = self.places(self.count - self.stride)
         is_due = self.count - self.shown >= min(256, self.size - self.stride, self.shown)
         if is_due or units.is_surprised(self.reward[latest][self.real[latest]]):
             i = np.arange(self.shown, self.count) % self.size
             i, self.shown = i[self.real[i]], self.count
             if len(i):
-                normalize.update(normalize.tensor(self.obs[i]))
+                normalize.update(normalize.tensor(self.observations(i)))
                 units.update(self.reward[i], self.term[i])
 
     def draw(self, batch_size: int) -> np.ndarray:
@@ -651,7 +664,7 @@ def make_env(args: Args) -> gym.Env:
     try:
         given = json.loads(args.env_kwargs) if isinstance(args.env_kwargs, str) else args.env_kwargs
         kwargs = {"disable_env_checker": True, **given}
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise RunError(f"--env-kwargs must be a JSON object, not {args.env_kwargs}") from None
     wrappers = [load_function(name) for name in args.wrappers]
     try:

@@ -4,7 +4,7 @@ from typing import Any
 
 from tools.scripts import load_script
 
-Settings = dict[str, Any]
+type Settings = dict[str, Any]
 CARTPOLE, PENDULUM, CHEETAH = "CartPole-v1", "Pendulum-v1", "HalfCheetah-v5"
 
 # RL Zoo's settings. `steps`, `n_envs`, `hidden`, `decay` and `normalize` are read by peer_rl.

@@ -23,7 +23,7 @@ MINATAR = "--env-id tools.wrappers:MinAtar/Breakout-v1"
 RESUMABLE = "tools dqn --learning-starts {0} --total-timesteps {1} --run-dir killed{0} --resume"
 
 # Each command, what its size counts, and a small and a large size.
-Case = tuple[str, str, int, int]
+type Case = tuple[str, str, int, int]
 TOOLS: list[Case] = [
     ("tools eval run --episodes {}", "episodes", 10, 2000),
     ("tools record run --episodes {0} --out record{0}.npz", "episodes", 10, 2000),

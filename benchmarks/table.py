@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-Row = dict[str, Any]
+type Row = dict[str, Any]
 
 
 def cell(value: Any) -> str:

@@ -18,9 +18,9 @@ import numpy as np
 
 from tools.wrappers import Atari
 
-Job = dict[str, Any]  # library, algorithm, env_id, settings, measure, seeds
-Act = Callable[[np.ndarray], np.ndarray]  # greedy actions for a batch of observations
-Report = Callable[[int, Act], None]  # a learner calls it between updates, with its step count
+type Job = dict[str, Any]  # library, algorithm, env_id, settings, measure, seeds
+type Act = Callable[[np.ndarray], np.ndarray]  # greedy actions for a batch of observations
+type Report = Callable[[int, Act], None]  # a learner calls it between updates, with its steps
 
 PONG = "ale_py:PongNoFrameskip-v4"
 SOLVED = {"CartPole-v1": 475, "Pendulum-v1": -200}

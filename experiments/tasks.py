@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-Step = tuple[Any, float, bool, bool, dict]
+type Step = tuple[Any, float, bool, bool, dict]
 
 
 class Toy(gym.Env):

@@ -1,6 +1,6 @@
 # /// script
-# requires-python = ">=3.11"
-# dependencies = ["torch>=2.10", "numpy>=2", "gymnasium>=1.4", "tyro>=1.0.2"]
+# requires-python = ">=3.14"
+# dependencies = ["torch>=2.16", "numpy>=2.6", "gymnasium>=1.4", "tyro>=1.0.17"]
 # ///
 """Goal-conditioned behavioural cloning.
 
@@ -15,8 +15,6 @@ So failures are data too, and the policy can be sent to goals that nobody aimed 
     python extras/goal_bc.py --goal 0.5 -0.25
     python extras/goal_bc.py --no-use-goal
 """
-
-from __future__ import annotations
 
 import contextlib
 import copy
@@ -233,10 +231,10 @@ def reach(policy: GoalPolicy, args: Args, greedy: Any = None, envs: Any = None) 
         return goals_reached(policy, envs, args.eval_episodes)
 
 
-Act = Callable[[Any], np.ndarray]  # From a batch of observations to a batch of actions.
+type Act = Callable[[Any], np.ndarray]  # From a batch of observations to a batch of actions.
 
 
-Reports = Iterator[tuple[Any, dict[str, Any]]]  # What `train` yields: the policy and its metrics.
+type Reports = Iterator[tuple[Any, dict[str, Any]]]  # `train` yields the policy and its metrics.
 
 
 def mlp(
@@ -271,6 +269,8 @@ class Layers(nn.Sequential):
 class Normalizer(nn.Module):
     """Standardises each column by the statistics of all the rows given to `update`."""
 
+    enough = math.inf  # Of more rows than this, a sample serves for the mean and the variance.
+
     def __init__(self, space: gym.Space) -> None:
         super().__init__()
         box: Any = gym.spaces.flatten_space(space)
@@ -286,17 +286,18 @@ class Normalizer(nn.Module):
         return torch.from_numpy(as_rows(self.space, obs)).to(self.mean.device)
 
     def update(self, rows: Tensor) -> None:
-        rows = rows.to(self.mean.dtype)
-        var, mean = torch.var_mean(rows.double(), dim=0, correction=0)
-        self.count.add_(len(rows))
-        share, shift = len(rows) / self.count.item(), mean - self.mean
+        sample = rows[:: 1 + int(len(rows) / self.enough)].to(self.mean.dtype)
+        var, mean = torch.var_mean(sample.double(), dim=0, correction=0)
+        self.count.add_(len(sample))
+        share, shift = len(sample) / self.count.item(), mean - self.mean
         self.mean.add_(share * shift)
         self.var.add_(share * (var - self.var + (1 - share) * shift**2))
         # A rare value widens the deviation, so that the clip never merges values that were seen.
-        self.low.clamp_(max=rows.amin(0))
-        self.high.clamp_(min=rows.amax(0))
+        self.low.clamp_(max=rows.amin(0).to(sample))
+        self.high.clamp_(min=rows.amax(0).to(sample))
         reach = torch.maximum(self.high - self.mean, self.mean - self.low)
-        self.std.copy_(torch.where(self.var > 0, self.var.sqrt().maximum(reach / 10), 1))
+        varies = (self.var > 0) | (self.high > self.low)
+        self.std.copy_(torch.where(varies, self.var.sqrt().maximum(reach / 10), 1))
 
     def forward(self, x: Tensor) -> Tensor:
         mean = self.mean
@@ -534,7 +535,7 @@ def make_env(args: Args) -> gym.Env:
     try:
         given = json.loads(args.env_kwargs) if isinstance(args.env_kwargs, str) else args.env_kwargs
         kwargs = {"disable_env_checker": True, **given}
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise RunError(f"--env-kwargs must be a JSON object, not {args.env_kwargs}") from None
     wrappers = [load_function(name) for name in args.wrappers]
     try:

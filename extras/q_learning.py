@@ -1,6 +1,6 @@
 # /// script
-# requires-python = ">=3.11"
-# dependencies = ["numpy>=2", "gymnasium>=1.4", "tyro>=1.0.2"]
+# requires-python = ">=3.14"
+# dependencies = ["numpy>=2.6", "gymnasium>=1.4", "tyro>=1.0.17"]
 # ///
 """Tabular Q-learning and SARSA.
 
@@ -17,8 +17,6 @@ discount, α the step size, Φ a potential of your choice, and term is 1 only at
     python extras/q_learning.py --algorithm sarsa
     python extras/q_learning.py --env-id Taxi-v4
 """
-
-from __future__ import annotations
 
 import contextlib
 import csv
@@ -228,7 +226,7 @@ def greedy_return(q: np.ndarray, args: Args, envs: Any = None) -> dict[str, floa
     return {"eval_return": returns.mean()}
 
 
-Reports = Iterator[tuple[Any, dict[str, Any]]]  # What `train` yields: the policy and its metrics.
+type Reports = Iterator[tuple[Any, dict[str, Any]]]  # `train` yields the policy and its metrics.
 
 
 class RunError(Exception):
@@ -276,7 +274,7 @@ def make_env(args: Args) -> gym.Env:
     try:
         given = json.loads(args.env_kwargs) if isinstance(args.env_kwargs, str) else args.env_kwargs
         kwargs = {"disable_env_checker": True, **given}
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise RunError(f"--env-kwargs must be a JSON object, not {args.env_kwargs}") from None
     wrappers = [load_function(name) for name in args.wrappers]
     try:

@@ -1,6 +1,6 @@
 # /// script
-# requires-python = ">=3.11"
-# dependencies = ["numpy>=2", "gymnasium>=1.4", "tyro>=1.0.2"]
+# requires-python = ">=3.14"
+# dependencies = ["numpy>=2.6", "gymnasium>=1.4", "tyro>=1.0.17"]
 # ///
 """Temporal-difference prediction: the value V of the uniformly random policy.
 
@@ -15,8 +15,6 @@ true ending. The result is compared with the exact solution of the Bellman equat
     python extras/td_prediction.py
     python extras/td_prediction.py --n-step 1000
 """
-
-from __future__ import annotations
 
 import contextlib
 import csv
@@ -149,7 +147,7 @@ def final_error(values: np.ndarray, args: Args) -> dict[str, float]:
     return {"rms_error": rms_error(values, exact), "initial_error": rms_error(0 * values, exact)}
 
 
-Reports = Iterator[tuple[Any, dict[str, Any]]]  # What `train` yields: the policy and its metrics.
+type Reports = Iterator[tuple[Any, dict[str, Any]]]  # `train` yields the policy and its metrics.
 
 
 class RunError(Exception):
@@ -197,7 +195,7 @@ def make_env(args: Args) -> gym.Env:
     try:
         given = json.loads(args.env_kwargs) if isinstance(args.env_kwargs, str) else args.env_kwargs
         kwargs = {"disable_env_checker": True, **given}
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise RunError(f"--env-kwargs must be a JSON object, not {args.env_kwargs}") from None
     wrappers = [load_function(name) for name in args.wrappers]
     try:

@@ -20,7 +20,8 @@ def helpers(name):
     return {
         node.name: (ast.dump(node), lines[node.lineno - 1 : node.end_lineno])
         for node in ast.parse(source(name)).body
-        if getattr(node, "name", "main") not in ("Args", "check_args", "train", "main")
+        if isinstance(node, ast.FunctionDef | ast.ClassDef)
+        and node.name not in ("Args", "check_args", "train", "main")
     }
 
 

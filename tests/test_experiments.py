@@ -88,7 +88,7 @@ def test_importance():
 def test_trust_region():
     kl = trust_region.measure(seeds=3, epochs=(32,)).groupby("objective").kl.median()
     assert kl["clip"] < kl["clip, no min"] < kl["plain"]
-    late = trust_region.measure_penalty(seeds=1, batches=40).query("batch > 20")
+    late = trust_region.measure_penalty(seeds=3, batches=40).query("batch > 20")
     ratio = (late.kl / late.budget).groupby(late.budget).mean()
     assert ratio.between(0.5, 2).all()
 
@@ -125,7 +125,8 @@ def test_dqn_ablation():
     with swept("dqn", dqn_ablation.variants(steps=20_000), seeds=[1]) as groups:
         table = dqn_ablation.measure(groups).xs("median", axis=1, level=1)
     highest = table["highest Q"]
-    assert highest["DQN"] < dqn_ablation.CEILING < highest["no target network"]
+    # A policy that never falls is worth the ceiling exactly, so a good fit lies on either side.
+    assert highest["DQN"] < 1.01 * dqn_ablation.CEILING < highest["no target network"] / 10
     assert highest["no replay"] < highest["no target network"] / 10  # the target is what holds Q
 
 

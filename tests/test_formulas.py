@@ -86,6 +86,7 @@ def test_replayed_n_step_targets_are_the_plain_sum_even_after_the_ring_wraps(key
     value = torch.cat([torch.zeros(1, 3), next_value]).numpy()
     obs = np.array([[[t, i, value[t, i]] for i in range(3)] for t in range(12)])
     envs = SimpleNamespace(num_envs=3, single_action_space=gym.spaces.Discrete(3), obs=obs[0])
+    envs.single_observation_space = gym.spaces.Box(-np.inf, np.inf, [3], np.float64)
     buffer = dqn.ReplayBuffer(args, envs)
     for t in range(11):
         buffer.add(obs[t], range(3), batch.reward[t], obs[t + 1], batch.term[t], real[t])
@@ -267,9 +268,12 @@ def test_sac_stripped_of_its_additions_is_the_five_step_actor_critic(monkeypatch
         q, policy, (buffer, i) = made["q"], made["policy"], batches[-1]
         obs, a, r, term = (
             torch.tensor(x[i % buffer.size])
-            for x in (buffer.obs, buffer.action, buffer.reward, buffer.term)
+            for x in (*buffer.obs, buffer.action, buffer.reward, buffer.term)
         )
-        next_obs, unit = torch.tensor(buffer.obs[(i + buffer.stride) % buffer.size]), q.units.unit
+        next_obs, unit = (
+            torch.tensor(buffer.observations((i + buffer.stride) % buffer.size)),
+            q.units.unit,
+        )
         fitting = len(checked) % 2 == 0
         with torch.enable_grad():
             s = policy.normalize(next_obs if fitting else obs)
@@ -307,3 +311,12 @@ def test_the_noise_of_sac_is_standard_normal_with_the_correlation_asked_for(rho)
     assert draws.var() == pytest.approx(1, abs=0.08)
     assert (draws[:, 1:] * draws[:, :-1]).mean() / draws.var() == pytest.approx(rho, abs=0.02)
     assert (draws[1:] * draws[:-1]).mean() == pytest.approx(0, abs=0.06)
+
+
+def test_the_saturation_penalty_keeps_its_share_of_the_loss_for_any_size_of_advantage():
+    args = a2c_gae.Args(env_id="Pendulum-v1")
+    policy = a2c_gae.Policy(a2c_gae.spaces(args), args, squash=True)
+    policy.net[-1].bias.data += 4
+    pairs, advantage = (torch.zeros(2, 3), torch.tensor([[3.0], [4.5]])), torch.tensor([-1, 2.0])
+    small, large = (a2c_gae.policy_loss(policy, *pairs, k * advantage, 0)[0] for k in (1, 100))
+    torch.testing.assert_close(100 * small, large)

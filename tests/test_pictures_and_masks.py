@@ -2,12 +2,13 @@
 
 import tracemalloc
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from support import refusal, saved_run, score, short, summary, tool, toy, trained
 
 import dqn
@@ -79,8 +80,36 @@ def test_rewards_alone_train_the_convolutions(name):
 def test_replay_keeps_the_dtype_and_each_picture_once():
     args = dqn.Args(**toy("dqn", "Cue", obs="picture"), buffer_size=16_000)
     with dqn.open_envs(args) as envs:
-        arrays = [x for x in vars(dqn.ReplayBuffer(args, envs)).values() if hasattr(x, "nbytes")]
-    assert 16_000 * 192 < sum(x.nbytes for x in arrays) < 16_000 * 192 * 1.1
+        assert 16_000 * 192 < bytes_of(dqn.ReplayBuffer(args, envs)) < 16_000 * 192 * 1.1
+
+
+def bytes_of(buffer):
+    return sum(getattr(x, "nbytes", 0) for x in [*vars(buffer).values(), *buffer.obs])
+
+
+def test_replay_keeps_a_picture_small_beside_floats_and_gives_both_back():
+    space = Dict(a=Box(0, 9, [2], np.float64), b=Box(0, 255, [32, 32], np.uint8), c=Discrete(3))
+    space.seed(0)
+    obs, next_obs = (dqn.as_rows(space, [space.sample(), space.sample()]) for _ in range(2))
+    envs = SimpleNamespace(num_envs=2, obs=obs)
+    envs.single_observation_space, envs.single_action_space = space, Discrete(2)
+    buffer = dqn.ReplayBuffer(dqn.Args(buffer_size=1000), envs)
+    buffer.add(obs, np.zeros(2), np.zeros(2), next_obs, np.zeros(2), np.ones(2))
+    assert bytes_of(buffer) < 1000 * 1024 * 1.1
+    np.testing.assert_array_equal(buffer.observations(np.arange(4)), [*obs, *next_obs], strict=True)
+
+
+def test_a_mask_in_the_shape_of_a_board_is_not_the_picture():
+    board = Dict(action_mask=Box(0, 1, [8, 8], np.uint8), observation=Box(0, 1, [8, 8, 3], bool))
+    assert ppo.Encoder(board).pixels == slice(64, 256)
+
+
+def test_rare_values_beside_a_picture_stay_distinct():
+    encoder = ppo.Encoder(Dict(a=Box(0, 999, [1]), b=Box(0, 1, [7, 7], bool)))
+    rows = torch.zeros(1024, 50)
+    rows[1:3, 0] = torch.tensor([100, 900])
+    encoder.update(rows)
+    torch.testing.assert_close(encoder(rows[:3])[:, 0], torch.tensor([0, 10 / 9, 10]))
 
 
 def test_pictures_are_scored_without_being_kept_and_recorded_in_their_dtype():

@@ -75,7 +75,9 @@ def test_reloaded_in_a_new_process_a_policy_gives_the_same_actions(monkeypatch):
         expected[name] = policy.actor(summary(name)["greedy"])(obs).tolist()
         if name != "flow_bc":  # the shared layout, read without the script that wrote it
             env = bc.make_env(load_policy(name)[1])
-            assert bc.load_run(Path(name), env)(obs).tolist() == expected[name]
+            expert = bc.load_run(Path(name), env)
+            torch.manual_seed(0)
+            assert expert(obs).tolist() == expected[name]
     program = f"""
 import json, numpy, torch
 from tools.policies import load_policy

@@ -244,4 +244,4 @@ def test_a_cluster_sends_its_runs_back_even_if_a_worker_is_killed():
 
 def test_a_worker_with_too_old_a_python_says_so():
     with mock.patch("sys.version_info", (3, 10, 4)):
-        assert "is 3.10, and 3.11 is needed" in remote.train("", "", {}, "")[0]
+        assert "is 3.10, and 3.14 is needed" in remote.train("", "", {}, "")[0]

@@ -31,6 +31,13 @@ def is_ring(thing: Any) -> bool:
     return all(hasattr(thing, name) for name in ("count", "size", "stride", "real"))
 
 
+def filled(part: Any, ring: Any) -> Any:
+    """A part of a replay buffer, without the rows that were never written."""
+    if isinstance(part, list):
+        return [filled(each, ring) for each in part]
+    return part[: ring.count + ring.stride] if np.shape(part)[:1] == (ring.size,) else part
+
+
 def snapshot(thing: Any) -> Any:
     """Tensors and plain values. They share memory with the originals, so save them at once."""
     if isinstance(thing, np.generic):
@@ -45,8 +52,7 @@ def snapshot(thing: Any) -> Any:
         return thing.state_dict()
     inside = parts(thing)
     if is_ring(thing):  # Most of a young replay buffer is empty.
-        arrays = {k: x for k, x in inside.items() if np.shape(x)[:1] == (thing.size,)}
-        inside = inside | {k: x[: thing.count + thing.stride] for k, x in arrays.items()}
+        inside = {key: filled(part, thing) for key, part in inside.items()}
     return {key: snapshot(part) for key, part in inside.items()}
 
 

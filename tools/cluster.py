@@ -56,7 +56,7 @@ def bring_back(job: Job, results: dict[str, bytes]) -> None:
             run.rename(job.folder)
 
 
-def run_on_cluster(jobs: list[Job], address: str) -> Generator[tuple[Job, str], None, None]:
+def run_on_cluster(jobs: list[Job], address: str) -> Generator[tuple[Job, str]]:
     """Like `run_locally`. Dask trains a run again if its worker is lost."""
     try:
         client = distributed.Client(address, timeout=10)

@@ -17,13 +17,13 @@ from .tracing import Record
 # The digests of our scripts that keep their batches one size, and change nothing but tensors from
 # step to step. An edit, even in a checkout, gives another digest and so takes the careful route.
 STEADY = {
-    "ppo": "647ecc2c1ff9f11feb2783a94cc1b3ef77eb98fef69d212d87f5b495734bbc5e",
-    "a2c_gae": "198f4e35313fce54a6a5907c8d375d92688442fa3f0ed91d83e61862d5441578",
-    "dqn": "947e4eab0d233981c31e425b92d9645a96316c7f9a91fef1bf362ad5fa79f61a",
-    "sac": "68f0b1f6e65f765c1b4c2c7306c999169201e7fe6208b919aade30d033b33368",
-    "bc": "6fc4217949ce73992bca8b68fe167b920eb0a6a850aae6fb10623856d4ec5d72",
-    "dagger": "e78760ead2a0d933a9cc9bab810aaea499d31c5f4c738d8842064464f3337fe4",
-    "flow_bc": "54981d472852e8036895e410b2163a7c452bc60a8356c4a658982a84fccf0ae7",
+    "ppo": "cd26d601c99e46e8340f1274bd682b0852306d2493331ad4482cb88b926e61aa",
+    "a2c_gae": "a29e563e9cf396b71fa610fb32b1c363cc21b85b48913f3a99d725ad0cd31c8d",
+    "dqn": "40e731783aef277d69976b22729e3bf76e41fb55832d998761e522f3e98314c0",
+    "sac": "511af527cc8cb92d508be278f64b1db0a76c273e9e6bbf0bc583f19dc5a62025",
+    "bc": "51c5994658f9516cc0273998ddda20f5cdb100b5afcb1d818e9bff8d5a650521",
+    "dagger": "af3de6be940d1c6fe968cc19ffb23f69e819bb5bd046685a1f4a3841c28dea61",
+    "flow_bc": "3791773aaa605fe9cd25095dadee82eb5eac0e5859f93ea72757a263debb1c56",
 }
 TARGETS = "next_value", "td_target"
 ACTING = "choose", "epsilon_greedy_action"

@@ -19,7 +19,7 @@ def imported_by(path: Path) -> Iterator[str]:
     """The modules that a file imports, or names in a text such as Gymnasium's entry points."""
     try:
         tree = ast.parse(path.read_bytes())
-    except (SyntaxError, ValueError):  # If a run needs this file, that run will say so.
+    except SyntaxError, ValueError:  # If a run needs this file, that run will say so.
         return
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):

@@ -84,7 +84,7 @@ def run_jobs(
     return failed
 
 
-def run_locally(jobs: list[Job], workers: int) -> Generator[tuple[Job, str], None, None]:
+def run_locally(jobs: list[Job], workers: int) -> Generator[tuple[Job, str]]:
     """Yield each job as it ends, with what went wrong, if anything did.
 
     A process serves many runs, so it imports torch once. Each has a pool to itself,

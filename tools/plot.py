@@ -14,7 +14,7 @@ from .events import write_events
 from .figures import COLORS, DASHES, draw_band, panels, save_figure
 from .runs import Run, find_runs, group_runs
 
-Groups = dict[str, list[Run]]
+type Groups = dict[str, list[Run]]
 
 
 def curves(

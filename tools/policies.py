@@ -129,7 +129,7 @@ def load_weights(run: Run, module: Any, policy: Any, task: str, flag: str = "") 
     try:
         is_old = run.config["format"] == 1
         policy.load_state_dict(format1.complete_weights(weights, policy) if is_old else weights)
-    except (RuntimeError, TypeError):
+    except RuntimeError, TypeError:
         network = f"{Path(module.__file__).name}'s network"
         raise RunError(f"{path} does not fit {network} for {task}{advice}") from None
     policy.eval()  # It acts in float32, even while another network trains with --bfloat16.

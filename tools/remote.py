@@ -13,8 +13,8 @@ from pathlib import Path
 def unfit() -> str:
     """Why this Python cannot train, if it cannot."""
     python = f"a worker's Python, {sys.executable},"
-    if sys.version_info < (3, 11):  # noqa: UP036
-        return f"{python} is {sys.version_info[0]}.{sys.version_info[1]}, and 3.11 is needed"
+    if sys.version_info < (3, 14):  # noqa: UP036
+        return f"{python} is {sys.version_info[0]}.{sys.version_info[1]}, and 3.14 is needed"
     needed = ("torch", "numpy", "gymnasium", "tyro")
     missing = [name for name in needed if importlib.util.find_spec(name) is None]
     return f"{python} lacks {', '.join(missing)}" if missing else ""

@@ -1,7 +1,5 @@
 """Read run folders."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import io

@@ -41,7 +41,7 @@ class Options:
             raise RunError("--eval-every and --curve-episodes must be 1 or more")
 
     @classmethod
-    def split(cls, script: Any, settings: dict[str, Any]) -> tuple[Any, "Options"]:
+    def split(cls, script: Any, settings: dict[str, Any]) -> tuple[Any, Options]:
         """The script's Args and these options, from one dict of flags."""
         ours = {key: x for key, x in settings.items() if key in cls.__dataclass_fields__}
         ours |= {key: Path(ours[key]) for key in ("init_from", "expert_script") if ours.get(key)}
