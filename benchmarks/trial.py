@@ -1,7 +1,6 @@
 """One library on one case, in a process of its own. The clock and the judge are the same for all.
 
-This file also runs in the peers' environments, so it imports only numpy, gymnasium and
-our wrappers.
+This file also runs in the peers' environments, so it imports only numpy and gymnasium.
 """
 
 import importlib
@@ -15,8 +14,6 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-
-from tools.wrappers import Atari
 
 type Job = dict[str, Any]  # library, algorithm, env_id, settings, measure, seeds
 type Act = Callable[[np.ndarray], np.ndarray]  # greedy actions for a batch of observations
@@ -33,7 +30,10 @@ class Measured(Exception):
 def judge(act: Act, env_id: str, episodes: int) -> float:
     """The mean return from start states that are the same for every library."""
     envs = [gym.make(env_id, disable_env_checker=True) for _ in range(episodes)]
-    envs = [Atari(env) for env in envs] if env_id == PONG else envs
+    if env_id == PONG:
+        from tools.wrappers import Atari  # imitation's Gymnasium is too old to import it.
+
+        envs = [Atari(env) for env in envs]
     obs = np.array([env.reset(seed=10**6 + i)[0] for i, env in enumerate(envs)])
     running, total = set(range(episodes)), 0.0
     while running:

@@ -58,6 +58,7 @@ def test_compiled_steps_with_the_same_noise_give_the_same_weights(name, monkeypa
 
 def test_wide_layers_compile_alike_through_onednn(monkeypatch):
     calls, product = [], products.product
+    monkeypatch.setattr(products, "HAS_AVX512", torch.backends.mkldnn.is_available())
     monkeypatch.setattr(products, "product", lambda a, b: calls.append(a.ndim) or product(a, b))
     wide = dict(hidden=(128, 160), batch_size=128, total_timesteps=150, learning_rate=3e-3)
     assert_compiles_alike("sac", **short("sac", **wide))

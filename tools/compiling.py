@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._inductor import cpp_builder
+from torch._inductor import cpp_builder, inductor_prims
 from torch.utils._pytree import tree_map_only
 
 from . import RunError
@@ -143,7 +143,9 @@ def adam_formula(
     """What torch's kernel for Adam does, as a formula that is compiled with the gradients."""
     weights, grads, means, squares, peaks, counts = state
     count = counts[0].double()
-    rate, root = (lr / (1 - beta1**count)).float(), (1 - beta2**count).sqrt().float()
+    corrections = torch.stack([lr / (1 - beta1**count), (1 - beta2**count).sqrt()]).float()
+    # This puts them in memory. The compiler would otherwise take the powers anew for each weight.
+    rate, root = inductor_prims.force_stride_order(corrections, [1])
     for i, (weight, grad, mean, square) in enumerate(zip(weights, grads, means, squares)):
         grad = -grad if rare["maximize"] else grad
         grad = grad + rare["weight_decay"] * weight if rare["weight_decay"] else grad

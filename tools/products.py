@@ -1,7 +1,8 @@
 """Matrix products for compiled code on the CPU, through oneDNN where they are large.
 
-torch gives them to MKL, which runs at half of oneDNN's speed on recent AMD processors. Both compute
-in float32. A call to oneDNN costs more, so small products stay where they are.
+torch gives them to MKL, which leaves AVX-512 unused on AMD processors and so runs at half of
+oneDNN's speed. Both compute in float32. A call to oneDNN costs more, so small products stay where
+they are, as do all products on a processor without AVX-512.
 """
 
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 LARGE = 2**21  # Multiplications in a product.
+HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def is_large(a: Tensor, b: Tensor) -> bool:
@@ -41,8 +43,8 @@ def multiply_and_add(bias: Tensor, a: Tensor, b: Tensor) -> Any:
 
 
 def replacements() -> dict[Any, Callable]:
-    """What a record holds in place of each of torch's products. Apple's builds lack oneDNN."""
+    """What a record holds in place of each of torch's products."""
     aten = torch.ops.aten
     plain = dict.fromkeys([aten.mm.default, aten.bmm.default], multiply)
     biased = dict.fromkeys([aten.addmm.default, aten.baddbmm.default], multiply_and_add)
-    return {**plain, **biased} if torch.backends.mkldnn.is_available() else {}
+    return {**plain, **biased} if HAS_AVX512 else {}
