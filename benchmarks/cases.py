@@ -79,6 +79,7 @@ EQUAL_PONG: dict[str, Settings] = {
     "ppo": dict(num_envs=16, num_steps=64, update_epochs=3, num_minibatches=8),
     "dqn": dict(
         batch_size=64,
+        train_frequency=8,
         buffer_size=100_000,
         target_network_frequency=1000,
         n_step=1,
