@@ -129,7 +129,8 @@ def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0
 
             # 5. ∇J ≈ mean ∇log π(a|s)·Â, which is minus the gradient of this loss. Departure: it
             # also has an entropy bonus, and a penalty that keeps π off the flat ends of the tanh.
-            loss = partial(policy_loss, policy, obs, action, advantage, args.ent_coef)
+            unit = 1.0 if args.norm_adv else critic.units.unit  # Â counts in this.
+            loss = partial(policy_loss, policy, obs, action, advantage, args.ent_coef, unit)
 
             # 6. θ ← θ + α∇J. Departure: Adam scales each weight's step, so that one α suits all.
             _, entropy = policy_optimizer.descend(loss)
@@ -171,14 +172,14 @@ def value_loss(critic: Critic, features: Tensor, y: Tensor) -> Tensor:
 
 
 def policy_loss(
-    policy: Policy, obs: Tensor, action: Tensor, advantage: Tensor, ent_coef: float
+    policy: Policy, obs: Tensor, action: Tensor, advantage: Tensor, ent_coef: float, unit: Any = 1.0
 ) -> tuple[Tensor, Tensor]:
     """−mean log π(a|s)·Â − an entropy bonus + the `saturation` penalty; and the entropy."""
     pi = policy(obs)
     entropy = pi.entropy().mean()
     loss = -(pi.log_prob(action) * advantage).mean() - ent_coef * entropy
-    if policy.squashed is not None:  # The penalty is weighed by Â's size, so any rewards suit.
-        loss = loss + advantage.square().mean().sqrt() * saturation(policy, pi)
+    if policy.squashed is not None:
+        loss = loss + unit * saturation(policy, pi)
     return loss, entropy
 
 

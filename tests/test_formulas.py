@@ -313,10 +313,14 @@ def test_the_noise_of_sac_is_standard_normal_with_the_correlation_asked_for(rho)
     assert (draws[1:] * draws[:-1]).mean() == pytest.approx(0, abs=0.06)
 
 
-def test_the_saturation_penalty_keeps_its_share_of_the_loss_for_any_size_of_advantage():
-    args = a2c_gae.Args(env_id="Pendulum-v1")
-    policy = a2c_gae.Policy(a2c_gae.spaces(args), args, squash=True)
-    policy.net[-1].bias.data += 4
-    pairs, advantage = (torch.zeros(2, 3), torch.tensor([[3.0], [4.5]])), torch.tensor([-1, 2.0])
-    small, large = (a2c_gae.policy_loss(policy, *pairs, k * advantage, 0)[0] for k in (1, 100))
-    torch.testing.assert_close(100 * small, large)
+def test_the_saturation_penalty_keeps_its_share_of_raw_advantages_for_any_size_of_reward():
+    weights = []
+    for scale in (1, 1024):
+        envs = gym.make_vec("Pendulum-v1", 4, "sync")
+        envs = gym.wrappers.vector.TransformReward(envs, lambda r, scale=scale: scale * r)
+        reports = a2c_gae.train(a2c_gae.Args(norm_adv=False, total_timesteps=1000), envs)
+        policy, _ = next(reports)
+        policy.net[-1].bias.data += 2.6
+        list(reports)
+        weights.append(vector(policy))
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-4)
