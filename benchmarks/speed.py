@@ -56,7 +56,7 @@ class Speed:
     tasks: tuple[str, ...] = (CARTPOLE, PENDULUM, CHEETAH)  # for the steps per second
     bfloat16: bool = False  # also time --bfloat16, which needs a CPU with those instructions
     seeds: int = 10  # for the time to the threshold
-    minutes: float = 24  # what SB3 gets for Pong, which is about as long as our DQN takes
+    minutes: float = 44  # what SB3 gets for Pong, which is about as long as our DQN takes
     core: int = 0  # the one that everything runs on
     out: Path = Path("runs/speed.md")  # the tables are added to this file
 
