@@ -129,7 +129,7 @@ def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0
 
             # 5. ∇J ≈ mean ∇log π(a|s)·Â, which is minus the gradient of this loss. Departure: it
             # also has an entropy bonus, and a penalty that keeps π off the flat ends of the tanh.
-            unit = 1.0 if args.norm_adv else critic.units.unit  # Â counts in this.
+            unit = 1.0 if args.norm_adv else critic.units.unit  # It scales the penalty to Â.
             loss = partial(policy_loss, policy, obs, action, advantage, args.ent_coef, unit)
 
             # 6. θ ← θ + α∇J. Departure: Adam scales each weight's step, so that one α suits all.
@@ -172,7 +172,7 @@ def value_loss(critic: Critic, features: Tensor, y: Tensor) -> Tensor:
 
 
 def policy_loss(
-    policy: Policy, obs: Tensor, action: Tensor, advantage: Tensor, ent_coef: float, unit: Any = 1.0
+    policy: Policy, obs: Tensor, action: Tensor, advantage: Tensor, ent_coef: float, unit: Any
 ) -> tuple[Tensor, Tensor]:
     """−mean log π(a|s)·Â − an entropy bonus + the `saturation` penalty; and the entropy."""
     pi = policy(obs)

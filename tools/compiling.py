@@ -18,7 +18,7 @@ from .tracing import Record
 # step to step. An edit, even in a checkout, gives another digest and so takes the careful route.
 STEADY = {
     "ppo": "cd26d601c99e46e8340f1274bd682b0852306d2493331ad4482cb88b926e61aa",
-    "a2c_gae": "181d1509b8b4a205159402550eed2429c6bc6bf7bc815150542d96d0e818f98e",
+    "a2c_gae": "4f75299da69bcfc2382b2721c21afc49e6f6e6bb7f4db10ac61c21fc0e5fba28",
     "dqn": "40e731783aef277d69976b22729e3bf76e41fb55832d998761e522f3e98314c0",
     "sac": "511af527cc8cb92d508be278f64b1db0a76c273e9e6bbf0bc583f19dc5a62025",
     "bc": "51c5994658f9516cc0273998ddda20f5cdb100b5afcb1d818e9bff8d5a650521",
