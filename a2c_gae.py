@@ -92,6 +92,7 @@ def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0
     set_up_torch(args)
     with open_envs(args, envs) as envs:
         # Departure: bounded actions pass through tanh, as a clip would pull the mean to the bound.
+        # The tanh counts as part of the environment, so `action` and π describe what goes into it.
         policy = Policy(spaces(args, envs), args, squash=True).to(args.device)
         critic = Critic(policy.normalize.size, args.hidden).to(args.device)
         optimizers = policy_optimizer, critic_optimizer = Adam(policy), Adam(critic)
@@ -119,21 +120,23 @@ def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0
 
             # 3. Fit V to y, after rescaling its output to the targets seen so far.
             critic.units.update(y)
-            features = policy.normalize(obs).detach()
+            features = policy.normalize(obs).detach()  # V's loss does not train the policy.
             for _ in range(args.critic_updates):
                 critic_optimizer.descend(value_loss, critic, features, y)
 
-            # 4. Â_t = Σ_l (γλ)ˡ δ_{t+l}. Departure: we reuse the Â of step 2, because a V that was
-            # just fitted to this batch has absorbed part of its actions' advantages.
+            # 4. Â_t = Σ_l (γλ)ˡ δ_{t+l}. Departure: we only centre and scale the Â of step 2, since
+            # a V that was just fitted to this batch has absorbed part of its actions' advantages.
             advantage = standardize(advantage) if args.norm_adv else advantage
 
             # 5. ∇J ≈ mean ∇log π(a|s)·Â, which is minus the gradient of this loss. Departure: it
-            # also has an entropy bonus, and a penalty that keeps π off the flat ends of the tanh.
-            unit = 1.0 if args.norm_adv else critic.units.unit  # It scales the penalty to Â.
-            loss = partial(policy_loss, policy, obs, action, advantage, args.ent_coef, unit)
+            # can add an entropy bonus and, for bounded actions, the `saturation` penalty. A raw Â
+            # grows with the rewards, so the penalty then counts in the deviation of the targets.
+            weight = 1.0 if args.norm_adv else critic.units.unit
+            loss_of_batch = partial(policy_loss, policy, obs, action, advantage, weight, args)
 
-            # 6. θ ← θ + α∇J. Departure: Adam scales each weight's step, so that one α suits all.
-            _, entropy = policy_optimizer.descend(loss)
+            # 6. θ ← θ + α∇J, where `descend` evaluates the loss and differentiates it. Departure:
+            # Adam scales each weight's step, so that one α suits every weight.
+            _, entropy = policy_optimizer.descend(loss_of_batch)
 
             # Departure: the networks see standardised observations, whose mean and spread move
             # only now, so that π above is the policy that acted.
@@ -172,21 +175,21 @@ def value_loss(critic: Critic, features: Tensor, y: Tensor) -> Tensor:
 
 
 def policy_loss(
-    policy: Policy, obs: Tensor, action: Tensor, advantage: Tensor, ent_coef: float, unit: Any
+    policy: Policy, obs: Tensor, action: Tensor, advantage: Tensor, weight: Any, args: Args
 ) -> tuple[Tensor, Tensor]:
-    """−mean log π(a|s)·Â − an entropy bonus + the `saturation` penalty; and the entropy."""
+    """−mean log π(a|s)·Â − an entropy bonus + weight·saturation; and the entropy."""
     pi = policy(obs)
     entropy = pi.entropy().mean()
-    loss = -(pi.log_prob(action) * advantage).mean() - ent_coef * entropy
+    loss = -(pi.log_prob(action) * advantage).mean() - args.ent_coef * entropy
     if policy.squashed is not None:
-        loss = loss + unit * saturation(policy, pi)
+        loss = loss + weight * saturation(policy, pi)
     return loss, entropy
 
 
 def saturation(policy: Policy, pi: Distribution) -> Tensor:
-    """(|μ| − 2.5)², for a Gaussian whose mean μ lies beyond ±2.5.
+    """mean max(0, |μ| − 2.5)², where μ is the Gaussian's mean for a bounded action.
 
-    There tanh gives nearly the same action for every sample, so Â cannot bring μ back.
+    Past ±2.5, tanh is within 2% of a bound. All samples then act alike, so Â cannot bring μ back.
     """
     is_squashed = torch.as_tensor(policy.to_env.bounded.ravel(), device=pi.mean.device)
     return ((pi.mean.abs() - 2.5).relu() * is_squashed).square().mean()
@@ -824,18 +827,24 @@ def evaluate(policy: Any, args: Args, greedy: bool | None = None, envs: Any = No
         return returns_of(policy, envs, greedy, args.eval_episodes, "evaluation")
 
 
-def greedy_is_enough(trial: Callable[[bool, int], np.ndarray]) -> bool:
-    """Try both ways to act on the same few episodes. Sampling must win by two standard errors."""
-    for count in (8, 32):  # More episodes are played only if the first ones leave a doubt.
-        gain = np.array([s - g for g, s in zip(trial(True, count), trial(False, count))])
-        if not 0 < gain.mean() <= 2 * gain.std() / len(gain) ** 0.5:
-            return bool(gain.mean() <= 0)
+def greedy_is_enough(trial: Callable[[bool, int], np.ndarray], envs: Any, episodes: int) -> bool:
+    """Try both ways to act on the same episodes. Sampling must win by two standard errors."""
+    for count in (8, 32, 5 * episodes):
+        greedy, start = trial(True, count), envs.steps
+        gain = np.array([s - g for g, s in zip(greedy, trial(False, count))])
+        if gain.mean() > 2 * gain.std() / len(gain) ** 0.5:
+            return False
+        # Play on to settle a doubt or, if episodes are short, to find where greedy acting loops.
+        are_short = envs.steps - start < 25 * max(count, len(envs.running))
+        if not (are_short or count == 8 and gain.mean() > 0):
+            break
     return True
 
 
 def judge(policy: Any, envs: Monitor, episodes: int) -> np.ndarray:
     """The final returns. The policy samples from now on if a trial finds that clearly better."""
-    policy.greedy = greedy_is_enough(partial(returns_of, policy, envs, purpose="trial"))
+    trial = partial(returns_of, policy, envs, purpose="trial")
+    policy.greedy = greedy_is_enough(trial, envs, episodes)
     return returns_of(policy, envs, policy.greedy, episodes, "evaluation")
 
 

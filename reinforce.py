@@ -802,18 +802,24 @@ def evaluate(policy: Any, args: Args, greedy: bool | None = None, envs: Any = No
         return returns_of(policy, envs, greedy, args.eval_episodes, "evaluation")
 
 
-def greedy_is_enough(trial: Callable[[bool, int], np.ndarray]) -> bool:
-    """Try both ways to act on the same few episodes. Sampling must win by two standard errors."""
-    for count in (8, 32):  # More episodes are played only if the first ones leave a doubt.
-        gain = np.array([s - g for g, s in zip(trial(True, count), trial(False, count))])
-        if not 0 < gain.mean() <= 2 * gain.std() / len(gain) ** 0.5:
-            return bool(gain.mean() <= 0)
+def greedy_is_enough(trial: Callable[[bool, int], np.ndarray], envs: Any, episodes: int) -> bool:
+    """Try both ways to act on the same episodes. Sampling must win by two standard errors."""
+    for count in (8, 32, 5 * episodes):
+        greedy, start = trial(True, count), envs.steps
+        gain = np.array([s - g for g, s in zip(greedy, trial(False, count))])
+        if gain.mean() > 2 * gain.std() / len(gain) ** 0.5:
+            return False
+        # Play on to settle a doubt or, if episodes are short, to find where greedy acting loops.
+        are_short = envs.steps - start < 25 * max(count, len(envs.running))
+        if not (are_short or count == 8 and gain.mean() > 0):
+            break
     return True
 
 
 def judge(policy: Any, envs: Monitor, episodes: int) -> np.ndarray:
     """The final returns. The policy samples from now on if a trial finds that clearly better."""
-    policy.greedy = greedy_is_enough(partial(returns_of, policy, envs, purpose="trial"))
+    trial = partial(returns_of, policy, envs, purpose="trial")
+    policy.greedy = greedy_is_enough(trial, envs, episodes)
     return returns_of(policy, envs, policy.greedy, episodes, "evaluation")
 
 

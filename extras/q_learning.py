@@ -381,12 +381,17 @@ class TableEnvs:
             yield i, before[i], actions[i], reward[i], self.obs[i], term[i], trunc[i]
 
 
-def greedy_is_enough(trial: Callable[[bool, int], np.ndarray]) -> bool:
-    """Try both ways to act on the same few episodes. Sampling must win by two standard errors."""
-    for count in (8, 32):  # More episodes are played only if the first ones leave a doubt.
-        gain = np.array([s - g for g, s in zip(trial(True, count), trial(False, count))])
-        if not 0 < gain.mean() <= 2 * gain.std() / len(gain) ** 0.5:
-            return bool(gain.mean() <= 0)
+def greedy_is_enough(trial: Callable[[bool, int], np.ndarray], envs: Any, episodes: int) -> bool:
+    """Try both ways to act on the same episodes. Sampling must win by two standard errors."""
+    for count in (8, 32, 5 * episodes):
+        greedy, start = trial(True, count), envs.steps
+        gain = np.array([s - g for g, s in zip(greedy, trial(False, count))])
+        if gain.mean() > 2 * gain.std() / len(gain) ** 0.5:
+            return False
+        # Play on to settle a doubt or, if episodes are short, to find where greedy acting loops.
+        are_short = envs.steps - start < 25 * max(count, len(envs.running))
+        if not (are_short or count == 8 and gain.mean() > 0):
+            break
     return True
 
 
@@ -490,7 +495,7 @@ def main(args: Args) -> None:
     with open_vector(args, None, waits=True, most=args.eval_episodes) as vector:
         envs = TableEnvs(vector, args)
         trial = partial(table_returns, q, envs, purpose="trial")
-        greedy = greedy_is_enough(trial)
+        greedy = greedy_is_enough(trial, envs, args.eval_episodes)
         returns = table_returns(q, envs, greedy, args.eval_episodes, "evaluation")
     finish(folder, summary, returns, greedy, envs)
 

@@ -3,6 +3,7 @@
 import csv
 import typing
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -115,6 +116,20 @@ def test_a_policy_that_is_best_when_sampled_is_scored_and_used_so(name, capsys):
     if name != "q_learning":
         demos = bc.get_demos(bc.Args(**toy("ppo", "Corridor"), expert="run", demo_episodes=40))
         assert len(demos.obs) / 40 < 30
+
+
+@pytest.mark.parametrize(("length", "enough", "most"), [(10, False, 500), (200, True, 8)])
+def test_short_episodes_are_tried_until_a_rare_loop_shows(length, enough, most):
+    envs, counts = SimpleNamespace(steps=0, running=[True] * 8), []
+
+    def trial(greedy, count):
+        loops = greedy & (np.arange(count) % 50 == 49)
+        envs.steps += np.where(loops, 1000, length).sum()
+        counts.append(count)
+        return np.where(loops, 0, 1.0 if greedy else 0.999)
+
+    assert ppo.greedy_is_enough(trial, envs, episodes=100) is enough
+    assert max(counts) == most
 
 
 def test_greedy_acting_stays_where_sampling_is_no_better():

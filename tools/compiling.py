@@ -17,13 +17,13 @@ from .tracing import Record
 # The digests of our scripts that keep their batches one size, and change nothing but tensors from
 # step to step. An edit, even in a checkout, gives another digest and so takes the careful route.
 STEADY = {
-    "ppo": "cd26d601c99e46e8340f1274bd682b0852306d2493331ad4482cb88b926e61aa",
-    "a2c_gae": "4f75299da69bcfc2382b2721c21afc49e6f6e6bb7f4db10ac61c21fc0e5fba28",
-    "dqn": "40e731783aef277d69976b22729e3bf76e41fb55832d998761e522f3e98314c0",
-    "sac": "511af527cc8cb92d508be278f64b1db0a76c273e9e6bbf0bc583f19dc5a62025",
-    "bc": "51c5994658f9516cc0273998ddda20f5cdb100b5afcb1d818e9bff8d5a650521",
-    "dagger": "af3de6be940d1c6fe968cc19ffb23f69e819bb5bd046685a1f4a3841c28dea61",
-    "flow_bc": "3791773aaa605fe9cd25095dadee82eb5eac0e5859f93ea72757a263debb1c56",
+    "ppo": "27a5559c2f99484efc00ab3d09db82048cffeda65ba17fa9c3b4a25724d8c68e",
+    "a2c_gae": "c116c05d3334c740d1113217c2d8cc62de59f1d19aa807e805a46fb9bc2df2fd",
+    "dqn": "6990867a46ff072b6b3734f2bc1e66ef5a1d72c41a7d8e96e6f01d2fe9b92670",
+    "sac": "5993fcfdfc11d57867564dd20faf9e52c2d1be1187ce041475902819404bc0b4",
+    "bc": "11c9b86b87e0ddad03291f0cb8a0fd17cefa0e68926996473f6fcfb68df4be40",
+    "dagger": "857600b08f987d0489b8291d4a14aa36eb868e1cf6552ed5141a3c5e8f7b58d6",
+    "flow_bc": "502c7b78dfdf2f86d2ab2207b38c446643de0e24c2c6d420b22c2f29441be0a1",
 }
 TARGETS = "next_value", "td_target"
 ACTING = "choose", "epsilon_greedy_action"
