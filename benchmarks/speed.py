@@ -32,6 +32,7 @@ from .cases import (
     equal_settings,
     in_peer_terms,
 )
+from .race import race
 from .table import Row, write_table
 from .trial import PONG, SOLVED
 
@@ -69,20 +70,25 @@ class Speed:
     def among(self, cases: Any) -> list[Any]:
         return [case for case in cases if not self.only or case[0] in self.only]
 
-    def trial(
-        self, library: str, case: Any, settings: Settings, measure: str, seeds: int = 1
-    ) -> Any:
-        """The median over seeds."""
+    def command(
+        self, library: str, case: Any, settings: Settings, measure: str = "rate", seeds: int = 1
+    ) -> list[str]:
         folder = self.peers.resolve() / ("imitation" if library == "imitation" else "sb3")
         python = sys.executable if library == "chalkrl" else folder / "bin/python"
         if not Path(python).exists():
             raise RunError(f"{python} is missing: run `make peers`")
         job = dict(library=library, algorithm=case[0], env_id=case[1], settings=settings)
         job |= dict(measure=measure, minutes=self.minutes, seeds=list(range(1, seeds + 1)))
-        command = [str(python), "-m", "benchmarks.trial", json.dumps(job)]
+        return [str(python), "-m", "benchmarks.trial", json.dumps(job)]
+
+    def trial(
+        self, library: str, case: Any, settings: Settings, measure: str, seeds: int = 1
+    ) -> Any:
+        """The median over seeds."""
+        command = self.command(library, case, settings, measure, seeds)
         done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
         if done.returncode:
-            raise RuntimeError(f"{job} failed:\n{done.stderr}")
+            raise RuntimeError(f"{command} failed:\n{done.stderr}")
         return median(json.loads(done.stdout.splitlines()[-1]))
 
     def whole(self) -> Iterator[Row]:
@@ -128,28 +134,28 @@ class Speed:
         scripts = "ppo", "a2c_gae", "dqn", "sac", "bc", "dagger"
         cases = [(s, task) for s in scripts for task in tasks.get(s, [CARTPOLE, CHEETAH])]
         for case, width in itertools.product(self.among(cases), self.widths):
-            if case[1] not in self.tasks:
-                continue
-            settings = equal_settings(case[0], case[1], width)
-            plain, _ = self.trial("chalkrl", case, settings, "rate")
-            with tempfile.TemporaryDirectory() as empty:
-                os.environ["TORCHINDUCTOR_CACHE_DIR"] = empty
-                _, first = self.trial("chalkrl", case, settings | {"compile": True}, "rate")
-                compiled, again = self.trial("chalkrl", case, settings | {"compile": True}, "rate")
-            ours = {"ours": plain, "ours, compiled": compiled}
-            if self.bfloat16:
-                changes = {"compile": True, "bfloat16": True}
-                ours["ours, bfloat16"], _ = self.trial("chalkrl", case, settings | changes, "rate")
-            theirs = {
-                NAMES[peer]: self.trial(peer, case, in_peer_terms(case[0], settings), "rate")[0]
-                for peer in peers_of(case[0])
-            }
-            row: Row = {"script": case[0], "task": case[1], "width": width, **ours, **theirs}
-            for name, rate in ours.items():
-                row[name.replace("ours", "lead")] = f"{rate / max(theirs.values()):.1f}×"
-            saved = 1 / plain - 1 / compiled  # Seconds a step.
-            row |= {"compiling, s": first, "from the cache, s": again}
-            yield row | {"pays from step": first / saved if saved > 0 else math.inf}
+            if case[1] in self.tasks:
+                yield {"script": case[0], "task": case[1], "width": width} | self.rates(case, width)
+
+    def rates(self, case: Any, width: int) -> Row:
+        settings = equal_settings(case[0], case[1], width)
+        ways: dict[str, Settings] = {"ours": {}, "ours, compiled": {"compile": True}}
+        if self.bfloat16:
+            ways["ours, bfloat16"] = {"compile": True, "bfloat16": True}
+        ours = {name: self.command("chalkrl", case, settings | way) for name, way in ways.items()}
+        like_ours = in_peer_terms(case[0], settings)
+        theirs = {NAMES[peer]: self.command(peer, case, like_ours) for peer in peers_of(case[0])}
+        with tempfile.TemporaryDirectory() as empty:
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = empty
+            first = race({"first": ours["ours, compiled"]}, seconds=0)["first"]
+            paces = race(ours | theirs, seconds=5)
+        row: Row = {name: pace.rate for name, pace in paces.items()}
+        best = max(row[name] for name in theirs)
+        row |= {name.replace("ours", "lead"): f"{row[name] / best:.2f}×" for name in ours}
+        plain, compiled = paces["ours"], paces["ours, compiled"]
+        cost, saved = first.start - plain.start, 1 / plain.rate - 1 / compiled.rate
+        row |= {"compiling, s": cost, "from the cache, s": compiled.start - plain.start}
+        return row | {"pays from step": cost / saved if saved > 0 else math.inf}
 
     def defaults(self) -> Iterator[Row]:
         """Returns with every library's defaults, at a short budget and at a long one"""
@@ -177,8 +183,11 @@ class Speed:
         for case in self.among((name, PONG) for name in EQUAL_PONG):
             settings = EQUAL_PONG[case[0]] | dict(hidden=[256], total_timesteps=10**7)
             wrapped = settings | {"wrappers": ["tools.wrappers:Atari"]}
-            ours, _ = self.trial("chalkrl", case, wrapped, "rate")
-            theirs, _ = self.trial("sb3", case, in_peer_terms(case[0], settings), "rate")
+            commands = {
+                "ours": self.command("chalkrl", case, wrapped),
+                "SB3": self.command("sb3", case, in_peer_terms(case[0], settings)),
+            }
+            ours, theirs = (pace.rate for pace in race(commands, seconds=30).values())
             yield dict(script=case[0], ours=ours, SB3=theirs, lead=f"{ours / theirs:.1f}×")
 
     def pong_zoo(self) -> Iterator[Row]:

@@ -20,6 +20,7 @@ type Act = Callable[[np.ndarray], np.ndarray]  # greedy actions for a batch of o
 type Report = Callable[[int, Act], None]  # a learner calls it between updates, with its steps
 
 PONG = "ale_py:PongNoFrameskip-v4"
+MARK = "pace "  # It starts the lines that `race` reads, as a library may print others.
 SOLVED = {"CartPole-v1": 475, "Pendulum-v1": -200}
 
 
@@ -63,17 +64,22 @@ def time_to_threshold(job: Job) -> Report:
 
 
 def steps_per_second(job: Job) -> Report:
-    """The rate once learning is under way, and the seconds that starting and compiling cost."""
-    first, start = list[tuple[int, float]](), time.perf_counter()
-    seconds = 20 if job["env_id"] == PONG else 4
+    """Once learning is under way, train only for the seconds that `race` hands out."""
+    warm = job["settings"].get("learning_starts", 1000) + 100
+    first, startup, spent, allowed, resumed = 0, 0.0, 0.0, 0.0, time.perf_counter()
 
     def report(step: int, act: Act) -> None:
-        now = time.perf_counter()
-        if not first and step >= job["settings"].get("learning_starts", 1000) + 100:
-            first.append((step, now))
-        elif first and now - first[0][1] > seconds:
-            rate = (step - first[0][0]) / (now - first[0][1])
-            raise Measured((rate, now - start - step / rate))
+        nonlocal first, startup, spent, allowed, resumed
+        if step < warm:
+            return
+        if first:
+            spent += time.perf_counter() - resumed
+        else:
+            first, startup = step, time.perf_counter() - resumed
+        while spent >= allowed:
+            print(f"\n{MARK}{json.dumps([spent and (step - first) / spent, startup])}", flush=True)
+            allowed += float(input())
+        resumed = time.perf_counter()
 
     return report
 
