@@ -91,7 +91,7 @@ def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0
     """Yield the policy and its metrics after each batch."""
     set_up_torch(args)
     with open_envs(args, envs) as envs:
-        # Departure: bounded actions pass through tanh, as a clip would pull the mean to the bound.
+        # Departure: bounded actions pass through tanh, as samples past a clip would all act alike.
         # The tanh counts as part of the environment, so `action` and π describe what goes into it.
         policy = Policy(spaces(args, envs), args, squash=True).to(args.device)
         critic = Critic(policy.normalize.size, args.hidden).to(args.device)
@@ -124,13 +124,13 @@ def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0
             for _ in range(args.critic_updates):
                 critic_optimizer.descend(value_loss, critic, features, y)
 
-            # 4. Â_t = Σ_l (γλ)ˡ δ_{t+l}. Departure: we only centre and scale the Â of step 2, since
-            # a V that was just fitted to this batch has absorbed part of its actions' advantages.
+            # 4. Â_t = Σ_l (γλ)ˡ δ_{t+l}. Departure: we reuse the Â of step 2, because a V that was
+            # just fitted to this batch has absorbed part of its actions' advantages.
             advantage = standardize(advantage) if args.norm_adv else advantage
 
             # 5. ∇J ≈ mean ∇log π(a|s)·Â, which is minus the gradient of this loss. Departure: it
-            # can add an entropy bonus and, for bounded actions, the `saturation` penalty. A raw Â
-            # grows with the rewards, so the penalty then counts in the deviation of the targets.
+            # has an optional entropy bonus and, for bounded actions, the `saturation` penalty. A
+            # raw Â grows with the rewards, so we then weigh the penalty by the targets' deviation.
             weight = 1.0 if args.norm_adv else critic.units.unit
             loss_of_batch = partial(policy_loss, policy, obs, action, advantage, weight, args)
 
@@ -187,9 +187,9 @@ def policy_loss(
 
 
 def saturation(policy: Policy, pi: Distribution) -> Tensor:
-    """mean max(0, |μ| − 2.5)², where μ is the Gaussian's mean for a bounded action.
+    """mean max(0, |μ| − 2.5)², where μ is the Gaussian's mean before the tanh.
 
-    Past ±2.5, tanh is within 2% of a bound. All samples then act alike, so Â cannot bring μ back.
+    Past ±2.5, tanh is within 2% of a bound. Samples act nearly alike, so Â cannot bring μ back.
     """
     is_squashed = torch.as_tensor(policy.to_env.bounded.ravel(), device=pi.mean.device)
     return ((pi.mean.abs() - 2.5).relu() * is_squashed).square().mean()
@@ -800,7 +800,7 @@ def play(act: Act, envs: Monitor) -> Iterator[tuple[np.ndarray, ...]]:
 
 
 def returns_of(policy: Any, envs: Monitor, greedy: Any, count: int, purpose: str) -> np.ndarray:
-    """The returns of `count` episodes, or of fewer if the guard cuts a round of them."""
+    """Up to `count` returns, as an endless episode stops the play. `purpose` fixes the starts."""
     envs.reseed(purpose)
     returns: list[float] = []
     while len(returns) < count and not (returns and envs.running.any()):
@@ -828,16 +828,21 @@ def evaluate(policy: Any, args: Args, greedy: bool | None = None, envs: Any = No
 
 
 def greedy_is_enough(trial: Callable[[bool, int], np.ndarray], envs: Any, episodes: int) -> bool:
-    """Try both ways to act on the same episodes. Sampling must win by two standard errors."""
-    for count in (8, 32, 5 * episodes):
-        greedy, start = trial(True, count), envs.steps
-        gain = np.array([s - g for g, s in zip(greedy, trial(False, count))])
-        if gain.mean() > 2 * gain.std() / len(gain) ** 0.5:
-            return False
-        # Play on to settle a doubt or, if episodes are short, to find where greedy acting loops.
-        are_short = envs.steps - start < 25 * max(count, len(envs.running))
-        if not (are_short or count == 8 and gain.mean() > 0):
-            break
+    """Try both ways to act, from the same starts.
+
+    Over a few episodes, sampling must win by two standard errors. Short episodes are cheap, so we
+    play many and take the better mean, as a greedy policy may loop from a few rare starts.
+    """
+    for count in (8, 32):  # The 32 are played only if the first 8 leave a doubt.
+        greedy_returns = trial(True, count)
+        start = envs.steps  # We measure only the sampled episodes, as a loop would look long.
+        gain = np.array([s - g for g, s in zip(greedy_returns, trial(False, count))])
+        played = math.ceil(count / len(envs.running)) * len(envs.running)
+        if (envs.steps - start) / played < 25:
+            many = max(32, 5 * episodes)
+            return bool(trial(True, many).mean() >= trial(False, many).mean())
+        if not 0 < gain.mean() <= 2 * gain.std() / len(gain) ** 0.5:
+            return bool(gain.mean() <= 0)
     return True
 
 

@@ -209,7 +209,7 @@ def play_table(q: np.ndarray, envs: TableEnvs, epsilon: float) -> Iterator[tuple
 
 
 def table_returns(q: np.ndarray, envs: TableEnvs, greedy: bool, count: int, purpose: str) -> Any:
-    """The returns of `count` episodes, or of fewer if the guard cuts a round of them."""
+    """Up to `count` returns, as an endless episode stops the play. `purpose` fixes the starts."""
     envs.seed, returns = seed_globals(envs.args, purpose), list[float]()
     while len(returns) < count and not (returns and any(envs.running)):
         totals = [0.0] * envs.count
@@ -382,16 +382,21 @@ class TableEnvs:
 
 
 def greedy_is_enough(trial: Callable[[bool, int], np.ndarray], envs: Any, episodes: int) -> bool:
-    """Try both ways to act on the same episodes. Sampling must win by two standard errors."""
-    for count in (8, 32, 5 * episodes):
-        greedy, start = trial(True, count), envs.steps
-        gain = np.array([s - g for g, s in zip(greedy, trial(False, count))])
-        if gain.mean() > 2 * gain.std() / len(gain) ** 0.5:
-            return False
-        # Play on to settle a doubt or, if episodes are short, to find where greedy acting loops.
-        are_short = envs.steps - start < 25 * max(count, len(envs.running))
-        if not (are_short or count == 8 and gain.mean() > 0):
-            break
+    """Try both ways to act, from the same starts.
+
+    Over a few episodes, sampling must win by two standard errors. Short episodes are cheap, so we
+    play many and take the better mean, as a greedy policy may loop from a few rare starts.
+    """
+    for count in (8, 32):  # The 32 are played only if the first 8 leave a doubt.
+        greedy_returns = trial(True, count)
+        start = envs.steps  # We measure only the sampled episodes, as a loop would look long.
+        gain = np.array([s - g for g, s in zip(greedy_returns, trial(False, count))])
+        played = math.ceil(count / len(envs.running)) * len(envs.running)
+        if (envs.steps - start) / played < 25:
+            many = max(32, 5 * episodes)
+            return bool(trial(True, many).mean() >= trial(False, many).mean())
+        if not 0 < gain.mean() <= 2 * gain.std() / len(gain) ** 0.5:
+            return bool(gain.mean() <= 0)
     return True
 
 

@@ -118,15 +118,17 @@ def test_a_policy_that_is_best_when_sampled_is_scored_and_used_so(name, capsys):
         assert len(demos.obs) / 40 < 30
 
 
-@pytest.mark.parametrize(("length", "enough", "most"), [(10, False, 500), (200, True, 8)])
-def test_short_episodes_are_tried_until_a_rare_loop_shows(length, enough, most):
-    envs, counts = SimpleNamespace(steps=0, running=[True] * 8), []
+@pytest.mark.parametrize("num_envs", [1, 7, 25])
+@pytest.mark.parametrize("rarity", [50, 400])
+@pytest.mark.parametrize(("length", "enough", "most"), [(24, False, 500), (25, True, 8)])
+def test_short_episodes_are_tried_until_a_rare_loop_shows(num_envs, rarity, length, enough, most):
+    envs, counts = SimpleNamespace(steps=0, running=[True] * num_envs), []
 
     def trial(greedy, count):
-        loops = greedy & (np.arange(count) % 50 == 49)
+        loops = greedy & (np.arange(1, count + -count % num_envs + 1) % rarity == 0)
         envs.steps += np.where(loops, 1000, length).sum()
         counts.append(count)
-        return np.where(loops, 0, 1.0 if greedy else 0.999)
+        return np.where(loops, 0, 1.0 if greedy else 0.999)[:count]
 
     assert ppo.greedy_is_enough(trial, envs, episodes=100) is enough
     assert max(counts) == most

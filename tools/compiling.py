@@ -17,13 +17,13 @@ from .tracing import Record
 # The digests of our scripts that keep their batches one size, and change nothing but tensors from
 # step to step. An edit, even in a checkout, gives another digest and so takes the careful route.
 STEADY = {
-    "ppo": "27a5559c2f99484efc00ab3d09db82048cffeda65ba17fa9c3b4a25724d8c68e",
-    "a2c_gae": "c116c05d3334c740d1113217c2d8cc62de59f1d19aa807e805a46fb9bc2df2fd",
-    "dqn": "6990867a46ff072b6b3734f2bc1e66ef5a1d72c41a7d8e96e6f01d2fe9b92670",
-    "sac": "5993fcfdfc11d57867564dd20faf9e52c2d1be1187ce041475902819404bc0b4",
-    "bc": "11c9b86b87e0ddad03291f0cb8a0fd17cefa0e68926996473f6fcfb68df4be40",
-    "dagger": "857600b08f987d0489b8291d4a14aa36eb868e1cf6552ed5141a3c5e8f7b58d6",
-    "flow_bc": "502c7b78dfdf2f86d2ab2207b38c446643de0e24c2c6d420b22c2f29441be0a1",
+    "ppo": "9951ec15cc7f99704413ab3c0c81c6fe496cdcfc1c475922992c76266170a0cd",
+    "a2c_gae": "a33e9c1c9f1f6d664ee2e9ebcef5b5c1f25324ee22c445ac4d5fa898a2e30d65",
+    "dqn": "7548993e8b9b18a33f5dd4d2765552060c9e9b2bd32fc0ee34654c89894efe1b",
+    "sac": "5d2c4089d126f5f1a0298048af96b8c22c9a1e1419ec84f3bc53357ed98a797a",
+    "bc": "ce2b651ff73b8d006e722c08dbbb6862800d76b4c211aad65eff6960bdd016ca",
+    "dagger": "54f70f8251d79cd8c26beb6867be7c0e11337aac598f04c813d495640d43353f",
+    "flow_bc": "e7c5b19b29c4fe2c0482d3574989192d418c3edff45b78261e46aec56cf523ac",
 }
 TARGETS = "next_value", "td_target"
 ACTING = "choose", "epsilon_greedy_action"
