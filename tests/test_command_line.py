@@ -194,3 +194,8 @@ def test_a_stopped_run_leaves_a_whole_policy(name, how):
     if how != "SIGKILL":
         assert error.startswith("interrupted at step") and error.count("\n") == 1
         assert weights.read_bytes() != first
+
+
+def test_the_command_line_starts_without_torch():
+    code = "import sys, tools.cli; print('torch' in sys.modules)"
+    assert start([sys.executable, "-c", code]).communicate()[0].strip() == "False"

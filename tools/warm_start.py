@@ -5,8 +5,6 @@ import math
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from . import RunError
 from .policies import load_weights, policy_class
 from .runs import Run
@@ -71,6 +69,8 @@ class WarmStart:
         policy.normalize.update = lambda rows: None  # New statistics would change what it sees.
         if {"critic", "critics"} & state.keys():
             self.waits = min(CRITIC_STEPS, self.args.total_timesteps // 5)
+            import torch  # It takes seconds, which commands such as `convert` should not wait for.
+
             moves = torch.zeros((), device=self.args.device)  # A tensor, so that --compile sees it.
             self.hold_still({*policy.parameters(), state.get("log_alpha")}, moves)
             anneal = self.script.Adam.anneal
@@ -83,11 +83,11 @@ class WarmStart:
 
             self.script.Adam.anneal = anneal_gently
 
-    def hold_still(self, held: set[Any], moves: torch.Tensor) -> None:
+    def hold_still(self, held: set[Any], moves: Any) -> None:
         """The gradients of these weights count as 0 for as long as `moves` is 0."""
         step = self.script.Adam.step
 
-        def step_some(optimizer: Any, grads: list[torch.Tensor]) -> None:
+        def step_some(optimizer: Any, grads: list[Any]) -> None:
             step(
                 optimizer, [g * moves if w in held else g for w, g in zip(optimizer.weights, grads)]
             )
