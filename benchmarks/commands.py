@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from tools import RunError
+from tools.scripts import script_path
 
 from . import ROOT
 from .table import Row, write_table
@@ -38,13 +39,13 @@ TOOLS: list[Case] = [
 ]
 SCRIPTS: list[Case] = [
     ("reinforce --total-timesteps {}", "steps", 30_000, 300_000),
-    ("extras.td_prediction --total-timesteps {}", "steps", 50_000, 500_000),
-    ("extras.q_learning --total-timesteps {}", "steps", 50_000, 500_000),
-    ("extras.online_actor_critic --total-timesteps {}", "steps", 5000, 50_000),
-    ("extras.off_policy_pg --total-timesteps {}", "steps", 30_000, 300_000),
-    ("extras.autoregressive_bc --num-updates {}", "updates", 1000, 10_000),
-    ("extras.history_bc --num-updates {}", "updates", 300, 3000),
-    ("extras.goal_bc --num-updates {}", "updates", 1000, 10_000),
+    ("td_prediction --total-timesteps {}", "steps", 50_000, 500_000),
+    ("q_learning --total-timesteps {}", "steps", 50_000, 500_000),
+    ("online_actor_critic --total-timesteps {}", "steps", 5000, 50_000),
+    ("off_policy_pg --total-timesteps {}", "steps", 30_000, 300_000),
+    ("autoregressive_bc --num-updates {}", "updates", 1000, 10_000),
+    ("history_bc --num-updates {}", "updates", 300, 3000),
+    ("goal_bc --num-updates {}", "updates", 1000, 10_000),
     (f"ppo {MINATAR} --total-timesteps {{}}", "steps", 5000, 50_000),
     (f"dqn {PONG} --total-timesteps {{}}", "steps", 1500, 15_000),
     ("ppo --vectorization sync --num-envs {}", "environments", 2, 32),
@@ -53,7 +54,10 @@ SCRIPTS: list[Case] = [
 
 
 def start(command: str, folder: Path) -> subprocess.Popen:
-    words, env = [sys.executable, "-m", *command.split()], os.environ | {"PYTHONPATH": str(ROOT)}
+    """A script starts from its file, as in the manual, and a tool through `python -m tools`."""
+    name, *flags = command.split()
+    program = ["-m", name] if name == "tools" else [str(script_path(name))]
+    words, env = [sys.executable, *program, *flags], os.environ | {"PYTHONPATH": str(ROOT)}
     return subprocess.Popen(words, cwd=folder, env=env, stdout=subprocess.DEVNULL)
 
 
