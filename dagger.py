@@ -94,15 +94,17 @@ def train(
     set_up_torch(args)
     with open_envs(args, envs, episodes=args.num_envs) as envs:
         policy = Policy(spaces(args, envs), args).to(args.device)
-        D = list(allowed_pairs(policy, demos))  # It holds the observations, and the actions.
+        # D holds the observations and the actions, of which bounded ones are scaled to [−1, 1].
+        D = list(allowed_pairs(policy, demos))
+        counted = torch.tensor(0)  # π's statistics cover this many of D's observations.
         optimizer, total = Adam(policy), args.rounds * args.updates_per_round
         # The run starts at step 0, unless a tool restores this state from a checkpoint.
-        start = checkpoint(policy=policy, optimizer=optimizer, D=D)
-        new_obs = D[0]
+        start = checkpoint(policy=policy, optimizer=optimizer, D=D, counted=counted)
 
         for first in range(start, total, args.updates_per_round):
             # 1. Train π on D. Departure: it goes on from the last round's weights, to save time.
-            policy.normalize.update(new_obs)  # Departure: π sees standardised observations.
+            policy.normalize.update(D[0][counted:])  # Departure: π sees standardised observations.
+            counted.fill_(len(D[0]))
             for step in range(first + 1, first + args.updates_per_round + 1):
                 optimizer.anneal(args.learning_rate, (step - 1) / total)
                 i = torch.randint(len(D[0]), [args.batch_size], device=args.device)
@@ -118,7 +120,7 @@ def train(
             # 3. Ask the expert for its action on each. The executed action is never the label.
             new_obs, new_action = allowed_pairs(policy, Demos(visited, expert(visited)))
 
-            # 4. D ← D ∪ these pairs. The run ends here, so π never sees the last round's.
+            # 4. D ← D ∪ these pairs; go to 1. π is never trained on the last round's.
             D[:] = torch.cat([D[0], new_obs]), torch.cat([D[1], new_action])
 
             metrics = {"step": step, "loss": loss.item(), "dataset_size": len(D[0]), "beta": beta}
@@ -126,7 +128,7 @@ def train(
 
 
 def cloning_loss(policy: Policy, obs: Tensor, action: Tensor) -> Tensor:
-    """−mean log π(a|o): a cross-entropy, or for a Gaussian a squared error weighted by 1/σ²."""
+    """−mean log π(a|o): a cross-entropy or, for a Gaussian, (a − μ)²/2σ² + log σ + a constant."""
     return -policy(obs).log_prob(action).mean()
 
 

@@ -84,6 +84,15 @@ def test_all_of_the_state_goes_on_and_no_row_is_doubled(name, monkeypatch):
     assert {path.name for path in Path("run").iterdir()} == FILES
 
 
+def test_a_resumed_dagger_counts_each_observation_once(monkeypatch):
+    words = ["dagger", *flags(short("dagger", rounds=3, run_dir="run")), "--resume"]
+    stop_after(1, monkeypatch)
+    assert one_line(tool, *words) == "stopped"
+    tool(*words)
+    trained_on = Run.open("run").metrics().dataset_size.iloc[-2]
+    assert load_policy("run")[0].normalize.count == trained_on
+
+
 @pytest.mark.parametrize("saves", [1, 2])  # The second is at the last step.
 def test_resumed_cloning_ends_with_the_weights_of_an_unbroken_run(saves, monkeypatch, capsys):
     words = ["bc", *flags(short("bc", run_dir="run")), "--resume"]

@@ -17,13 +17,13 @@ from .tracing import Record
 # The digests of our scripts that keep their batches one size, and change nothing but tensors from
 # step to step. An edit, even in a checkout, gives another digest and so takes the careful route.
 STEADY = {
-    "ppo": "9951ec15cc7f99704413ab3c0c81c6fe496cdcfc1c475922992c76266170a0cd",
-    "a2c_gae": "a33e9c1c9f1f6d664ee2e9ebcef5b5c1f25324ee22c445ac4d5fa898a2e30d65",
-    "dqn": "7548993e8b9b18a33f5dd4d2765552060c9e9b2bd32fc0ee34654c89894efe1b",
-    "sac": "5d2c4089d126f5f1a0298048af96b8c22c9a1e1419ec84f3bc53357ed98a797a",
-    "bc": "ce2b651ff73b8d006e722c08dbbb6862800d76b4c211aad65eff6960bdd016ca",
-    "dagger": "54f70f8251d79cd8c26beb6867be7c0e11337aac598f04c813d495640d43353f",
-    "flow_bc": "e7c5b19b29c4fe2c0482d3574989192d418c3edff45b78261e46aec56cf523ac",
+    "ppo": "1e41e76ca7165c9c13792b2ac70c587255eba5f544d6850d7ca91759cef2ccdb",
+    "a2c_gae": "d92a2c149623952ef53af18f2b4527f631a67de899aa96649bc425a2e861a6bc",
+    "dqn": "7befc1f7d686cd2e730d8fb8b5ebeb86ee9abf707e168aedb3e469191f97c91b",
+    "sac": "809ba9c9b8fb88d1e2ccc97b13c6b97930d921f64df9d36cf76c9e58546bb10c",
+    "bc": "f44a327102368bea5997bd02e2d6cacffc2213c67eaeba1644af26b3ed10d738",
+    "dagger": "78711ec9bb0a45bdb0234bc27aa00aed0a0e59cd759c3a98c0323e279913a884",
+    "flow_bc": "be9ba57370e15e2e9198ff8cb746e09e7006d2798b3940981bba27c48fa66505",
 }
 TARGETS = "next_value", "td_target"
 ACTING = "choose", "epsilon_greedy_action"
