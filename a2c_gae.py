@@ -105,11 +105,12 @@ def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0
                 optimizer.anneal(args.learning_rate, envs.steps / args.total_timesteps)
 
             # 1. Sample a batch with π. Gymnasium spends a step on resetting after each episode,
-            # and `real` leaves those steps out.
+            # and `real` lists the other steps. It repeats a few, so that all batches have one size.
             batch = collect(policy, envs, batch_size)
             obs, action = batch.obs[batch.real], batch.action[batch.real]
 
             # 2. Make the value targets y = Â + V(s). They need Â, so it is already made here.
+            # Departure: V starts at a guess that is made from the first batch's rewards and γ.
             value, next_value = batch_values(policy, critic, batch, args.gamma)
             if args.advantage == "gae":
                 advantage = gae(batch, value, next_value, args.gamma, args.gae_lambda)
@@ -125,12 +126,13 @@ def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0
                 critic_optimizer.descend(value_loss, critic, features, y)
 
             # 4. Â_t = Σ_l (γλ)ˡ δ_{t+l}. Departure: we reuse the Â of step 2, because a V that was
-            # just fitted to this batch has absorbed part of its actions' advantages.
+            # just fitted to this batch has absorbed part of its actions' advantages. By default, we
+            # also standardise Â.
             advantage = standardize(advantage) if args.norm_adv else advantage
 
             # 5. ∇J ≈ mean ∇log π(a|s)·Â, which is minus the gradient of this loss. Departure: it
-            # has an optional entropy bonus and, for bounded actions, the `saturation` penalty. A
-            # raw Â grows with the rewards, so we then weigh the penalty by the targets' deviation.
+            # has an optional entropy bonus and, for bounded actions, the `saturation` penalty. With
+            # --no-norm-adv, Â grows with the rewards, so the penalty is made to grow with them too.
             weight = 1.0 if args.norm_adv else critic.units.unit
             loss_of_batch = partial(policy_loss, policy, obs, action, advantage, weight, args)
 

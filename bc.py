@@ -86,7 +86,7 @@ def train(
 
     set_up_torch(args)
     policy = Policy(spaces(args), args).to(args.device)
-    obs, action = allowed_pairs(policy, demos)
+    obs, action = allowed_pairs(policy, demos)  # Bounded actions are scaled to [−1, 1].
     policy.normalize.update(obs)  # Departure: π sees standardised observations.
     optimizer = Adam(policy)
     # The run starts at step 0, unless a tool restores this state from a checkpoint.
@@ -113,7 +113,7 @@ def get_demos(args: Args, envs: Any = None) -> Demos:
 
 
 def cloning_loss(policy: Policy, obs: Tensor, action: Tensor) -> Tensor:
-    """−mean log π(a|o): a cross-entropy, or for a Gaussian a squared error weighted by 1/σ²."""
+    """−mean log π(a|o): a cross-entropy or, for a Gaussian, (a − μ)²/2σ² + log σ + a constant."""
     return -policy(obs).log_prob(action).mean()
 
 

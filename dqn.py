@@ -100,8 +100,8 @@ def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0
     with open_envs(args, envs) as envs:
         q = QNetwork(spaces(args, envs), args).to(args.device)
         q_bar = copy.deepcopy(q)
-        # Departure: Q and Q̄ scale their outputs by the same statistics of the rewards so far,
-        # so that the size of the rewards does not matter.
+        # Departure: Q and Q̄ are a constant first guess plus a multiple of `unit`, the typical TD
+        # error that this guess leaves. So the size of the rewards does not matter.
         q_bar.units = q.units
         optimizer, buffer, loss = Adam(q), ReplayBuffer(args, envs), None
         # The run starts at step 0, unless a tool restores this state from a checkpoint.

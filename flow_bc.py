@@ -177,7 +177,10 @@ class FlowPolicy(nn.Module):
         return (self.scale.mean + self.scale.std * x).cpu().numpy()
 
     def actor(self, greedy: bool | None = None) -> Act:
-        """A function from observations to actions. It queues them, so take a new one at a reset."""
+        """A function from observations to actions. It queues them, so take a new one at a reset.
+
+        `greedy` has no effect, as a flow always samples and a regression never does.
+        """
         queue: list[np.ndarray] = []
 
         def act(obs: Any) -> np.ndarray:

@@ -101,6 +101,7 @@ def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0
     """Yield the policy and its metrics after each batch."""
     set_up_torch(args)
     with open_envs(args, envs) as envs:
+        # Bounded actions are clipped, because a tanh learned far worse on Hopper-v5.
         policy = Policy(spaces(args, envs), args).to(args.device)
         critic = Critic(policy.normalize.size, args.hidden).to(args.device)
         optimizer = Adam(policy, critic, eps=1e-5, max_norm=args.max_grad_norm)
@@ -113,11 +114,12 @@ def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0
             optimizer.anneal(args.learning_rate, envs.steps / args.total_timesteps)
 
             # 1. Sample a batch with π_θ. Gymnasium spends a step on resetting after each episode,
-            # and `real` leaves those steps out.
+            # and `real` lists the other steps. It repeats a few, so that all batches have one size.
             batch = collect(policy, envs, batch_size)
             obs, action = batch.obs[batch.real], batch.action[batch.real]
 
             # 2. Make the value targets y = Â + V(s). They need Â, so GAE already runs here.
+            # Departure: V starts at a guess that is made from the first batch's rewards and γ.
             value, next_value = batch_values(policy, critic, batch, args.gamma)
             advantage = gae(batch, value, next_value, args.gamma, args.gae_lambda)
             y = (advantage + value)[batch.real]
@@ -126,8 +128,8 @@ def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0
             # and step 6 fits it, so that V and π can share layers for pictures.
             critic.units.update(y)
 
-            # 4. Estimate Â by GAE. Departure: we keep the Â of step 2 and standardise it, because
-            # making it again with the newly fitted V learned far worse on Hopper-v5.
+            # 4. Estimate Â by GAE. Departure: we keep the Â of step 2, and standardise it. Fitting
+            # V first and then making Â again learned far worse on Hopper-v5.
             advantage = standardize(advantage[batch.real])
 
             # 5. θ′ ← θ. The network becomes θ′, and all that we keep of θ is log π_θ(a|s).

@@ -97,8 +97,8 @@ def train(args: Args, envs: Any = None, checkpoint: Callable = lambda **state: 0
         policy = SquashedPolicy(spaces(args, envs), args).to(args.device)
         critics = Critics(spaces(args, envs), args).to(args.device)
         targets = copy.deepcopy(critics)
-        # Departure: Q, Q̄ and α count in one `unit`, a typical size of the TD error y − Q(s, a),
-        # so that the size of the rewards does not matter.
+        # Departure: Q and Q̄ are a constant first guess plus a multiple of `unit`, the typical TD
+        # error that this guess leaves. α counts in it too, so the rewards' size does not matter.
         targets.units = critics.units
         log_alpha = torch.tensor(float(args.alpha), device=args.device).log().requires_grad_()
         optimizers = Adam(policy), Adam(critics), Adam(log_alpha)
