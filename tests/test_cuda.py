@@ -32,7 +32,8 @@ CASES = [(name, {}) for name in ALL if name not in TABULAR] + [
     ("dqn", toy("dqn", "Grain") | dict(bfloat16=True)),
     ("dagger", toy("dagger", "Grain") | dict(expert="toys:upright")),
     ("sac", dict(noise_correlation=0.5, bfloat16=True)),
-    *((name, dict(env_id="Pendulum-v1")) for name in ("reinforce", "a2c_gae", "bc", "dagger")),
+    ("reinforce", dict(env_id="Pendulum-v1", total_timesteps=4000)),
+    *((name, dict(env_id="Pendulum-v1")) for name in ("a2c_gae", "bc", "dagger")),
 ]
 
 
