@@ -3,11 +3,14 @@
 import dataclasses
 import math
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import RunError
 from .policies import load_weights, policy_class
 from .runs import Run
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 GENTLE_RATE = 3e-4
 GENTLE_PPO = dict(num_steps=1024, num_minibatches=8, clip_coef=0.1, early_ent_coef=0.0)
@@ -83,11 +86,11 @@ class WarmStart:
 
             self.script.Adam.anneal = anneal_gently
 
-    def hold_still(self, held: set[Any], moves: Any) -> None:
+    def hold_still(self, held: set[Any], moves: Tensor) -> None:
         """The gradients of these weights count as 0 for as long as `moves` is 0."""
         step = self.script.Adam.step
 
-        def step_some(optimizer: Any, grads: list[Any]) -> None:
+        def step_some(optimizer: Any, grads: list[Tensor]) -> None:
             step(
                 optimizer, [g * moves if w in held else g for w, g in zip(optimizer.weights, grads)]
             )
